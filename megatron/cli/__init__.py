@@ -1,0 +1,1 @@
+"""The `megatron` command: one module per subcommand."""

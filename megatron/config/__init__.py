@@ -1,0 +1,1 @@
+"""Flags, parsed once into frozen dataclasses."""

@@ -1,0 +1,114 @@
+"""Declaring flags. A flag is a field of a frozen dataclass, and is declared nowhere else."""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+REQUIRED: Any = dataclasses.MISSING
+
+
+@dataclass(frozen=True, kw_only=True)
+class Section:
+    """A group of flags. Subclasses are frozen, keyword-only dataclasses of `flag()` fields."""
+
+    title: ClassVar[str]
+
+    def problems(self) -> Iterator[str]:
+        """What is wrong with these values taken together, each with its fix."""
+        yield from ()
+
+
+@dataclass(frozen=True)
+class Flag:
+    """All that the parser, `--help` and the flag reference know about one flag."""
+
+    field: str
+    names: tuple[str, ...]
+    help: str
+    default: Any
+    kind: type
+    nargs: int | str | None
+    choices: tuple[Any, ...] | None
+    minimum: float | None
+    below: float | None
+    parse: Callable[[str], Any] | None
+    per_node: bool
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+def flag(
+    default: Any,
+    help: str,
+    *,
+    name: str | None = None,
+    aliases: Sequence[str] = (),
+    minimum: float | None = None,
+    below: float | None = None,
+    parse: Callable[[str], Any] | None = None,
+    per_node: bool = False,
+) -> Any:
+    """Declare a field as a flag, named `--field-name` unless `name` says otherwise.
+
+    The annotation gives the syntax: `bool` is a switch that flips `default`, `Literal` lists the
+    choices, `tuple[T, ...]` takes one or more values and `tuple[T, T]` exactly two. `parse` turns
+    the flag's one word into the value instead, and raises ValueError with what it expected.
+    `minimum` and `below` bound a number that was typed, not the default. `per_node` marks a value
+    that may differ between the nodes of a job, such as a path.
+    """
+    declared = {
+        "name": name,
+        "aliases": aliases,
+        "help": help,
+        "minimum": minimum,
+        "below": below,
+        "parse": parse,
+        "per_node": per_node,
+    }
+    return dataclasses.field(default=default, metadata={"flag": declared})
+
+
+@functools.cache
+def flags_of(section: type[Section]) -> tuple[Flag, ...]:
+    """The flags that a section declares, in order."""
+    annotations = typing.get_type_hints(section)
+    found = []
+    for field in dataclasses.fields(section):
+        if "flag" not in field.metadata:
+            continue
+        declared = dict(field.metadata["flag"])
+        name = declared.pop("name") or "--" + field.name.replace("_", "-")
+        names = (name, *declared.pop("aliases"))
+        kind, nargs, choices = _syntax(str if declared["parse"] else annotations[field.name])
+        found.append(
+            Flag(
+                field.name,
+                names,
+                default=field.default,
+                kind=kind,
+                nargs=nargs,
+                choices=choices,
+                **declared,
+            )
+        )
+    return tuple(found)
+
+
+def _syntax(annotation: Any) -> tuple[type, int | str | None, tuple[Any, ...] | None]:
+    """The type of one word, the number of words, and the choices."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (typing.Union, types.UnionType):
+        (present,) = (argument for argument in arguments if argument is not type(None))
+        return _syntax(present)
+    if origin is tuple:
+        kind, _, choices = _syntax(arguments[0])
+        return kind, "+" if arguments[-1] is Ellipsis else len(arguments), choices
+    if origin is typing.Literal:
+        return type(arguments[0]), None, arguments
+    return annotation, None, None

@@ -1,0 +1,38 @@
+"""Flags for devices, process groups and deadlines."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from megatron.config.flags import Section, flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeConfig(Section):
+    title = "Devices and deadlines"
+
+    device: Literal["auto", "cuda", "cpu"] = flag(
+        "auto", "Where to train. auto takes a GPU if there is one."
+    )
+    distributed_backend: Literal["nccl", "gloo"] = flag(
+        "nccl", "The torch.distributed backend. On CPU it is always gloo."
+    )
+    distributed_timeout_minutes: float = flag(
+        10.0, "Silence after which a job is ended. Takes fractions.", minimum=0.001
+    )
+    hang_timeout: float | None = flag(
+        None,
+        "Seconds of silence after which a diagnosis is printed. Unset: 30, or five usual steps "
+        "if that is longer.",
+        minimum=0.1,
+    )
+    local_rank: int | None = flag(
+        None,
+        "The device index, as old launchers pass it.",
+        aliases=["--local_rank"],
+        minimum=0,
+        per_node=True,
+    )
+
+    @property
+    def timeout_seconds(self) -> float:
+        return 60 * self.distributed_timeout_minutes

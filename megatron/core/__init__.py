@@ -1,0 +1,1 @@
+"""The import paths that forks of Megatron-LM use."""

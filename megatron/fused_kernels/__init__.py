@@ -1,0 +1,1 @@
+"""Native kernels, their twins, and the loader that chooses between them."""

@@ -1,0 +1,1 @@
+"""Gradient buffers, update rules and schedules."""

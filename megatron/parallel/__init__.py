@@ -1,0 +1,1 @@
+"""The mesh of ranks, and one module per parallel axis."""

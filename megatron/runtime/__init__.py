@@ -1,0 +1,1 @@
+"""Start-up, coordination between ranks, deadlines and atomic files."""
