@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 import torch
 import torch.distributed as dist
 
+from megatron.config.errors import KeelError, RunError, UsageError
 from megatron.config.runtime import RuntimeConfig
 from megatron.runtime import comm, console
 
@@ -33,6 +34,7 @@ class Job:
     local_rank: int = 0
     local_world_size: int = 1
     host: str = field(default_factory=socket.gethostname)
+    memory_advice: str = ""
     _store: Any = None
     _calls: int = 0
 
@@ -52,7 +54,23 @@ class Job:
         and raise the leader's KeelError if it raises one.
         """
         leader = 0 if scope == "job" else self.rank - self.local_rank
-        return self.exchange(what, work() if self.rank == leader else None)[leader]
+        outcome: Any = None
+        if self.rank == leader:
+            try:
+                outcome = {"result": work()}
+            except KeelError as error:
+                outcome = {"problems": error.args, "status": error.exit_status}
+        outcomes = self.exchange(what, outcome)
+        for outcome in filter(None, outcomes):
+            if "problems" in outcome:
+                raise (UsageError if outcome["status"] == 2 else RunError)(*outcome["problems"])
+        return outcomes[leader]["result"]
+
+    def begin_step(self, iteration: int) -> None:
+        """Mark the start of a training step."""
+
+    def end_step(self) -> None:
+        """Mark its end."""
 
     def require_same(self, what: str, facts: dict[str, Any]) -> None:
         """Raise a UsageError on all ranks, showing what differs where, unless `facts` agree."""
