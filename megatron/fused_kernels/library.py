@@ -1,0 +1,50 @@
+"""Calling the plain C functions of a built kernel."""
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.config.errors import RunError
+
+
+class Library:
+    """A shared library whose functions look like `extern "C" int f(arguments..., last)`.
+
+    `last` is the `cudaStream_t` to launch on, or on the CPU the `int64_t` number of threads.
+    """
+
+    def __init__(self, path: Path, kind: str) -> None:
+        self.path, self.kind = path, kind
+        self._handle = ctypes.CDLL(str(path))
+
+    def call(self, symbol: str, *arguments: Tensor | float | None) -> None:
+        """Pass tensors and None as pointers, ints and bools as `int64_t`, floats as `double`.
+
+        The GIL is released during the call. A result other than 0 raises.
+        """
+        values: list[Any] = []
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                values.append(ctypes.c_void_p(argument.data_ptr()))
+            elif isinstance(argument, int):
+                values.append(ctypes.c_int64(argument))
+            elif isinstance(argument, float):
+                values.append(ctypes.c_double(argument))
+            elif argument is None:
+                values.append(None)
+            else:
+                raise TypeError(f"{symbol} cannot take a {type(argument).__name__}")
+        if self.kind == "cuda":
+            values.append(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+        else:
+            values.append(ctypes.c_int64(torch.get_num_threads()))
+        status = getattr(self._handle, symbol)(*values)
+        if status != 0:
+            code = "CUDA error" if self.kind == "cuda" else "status"
+            raise RunError(
+                f"The kernel function {symbol} returned {code} {status}. To train without it, "
+                f"add --disable-kernels {self.path.stem}."
+            )

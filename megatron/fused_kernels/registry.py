@@ -1,0 +1,116 @@
+"""Which kernels exist, and which provider serves each of them in this process.
+
+An op file calls `register` when it is imported, and asks `native` on every call:
+
+    if (library := native("swiglu", x.device)) is not None and x.is_contiguous():
+        library.call("swiglu_forward", x, out, rows, width)
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from megatron.fused_kernels.library import Library
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel carries the sources inside this package; a checkout has them at its top.
+CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parents[1] / "csrc"
+KINDS = ("cuda", "cpu", "python")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Native code that stands in for a PyTorch or NumPy twin.
+
+    `sources` has one file for each kind: "cuda" and "cpu" are libraries of C functions, and
+    "python" is a pybind11 module, `PYBIND11_MODULE(name, m)`. `#include "..."` is looked up
+    beside the including file, then in `CSRC`. `flags` adds compiler flags for a kind.
+
+    `check(device)` runs the op, and again under `twins_only()`, forward and backward, and raises
+    if they disagree. It runs in a child process that imports the module which defines it.
+
+    `bench(device)` makes inputs of a realistic size and returns a function that runs the op once,
+    forward and backward.
+    """
+
+    name: str
+    sources: Mapping[str, Path]
+    check: Callable[[torch.device], None]
+    bench: Callable[[torch.device], Callable[[], object]] | None = None
+    flags: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name):
+            raise ValueError(f"The kernel name {self.name!r} must be like 'bias_gelu'.")
+        if unknown := {*self.sources, *self.flags} - set(KINDS):
+            raise ValueError(f"Kernel {self.name}: {sorted(unknown)} are not among {KINDS}.")
+        if "python" in self.sources and len(self.sources) > 1:
+            raise ValueError(f"Kernel {self.name}: a pybind11 module must be its only source.")
+
+    def kind_for(self, device_type: str) -> str | None:
+        """The key of the source that serves a job on this type of device."""
+        return next((kind for kind in (device_type, "python") if kind in self.sources), None)
+
+
+_kernels: dict[str, Kernel] = {}
+# By kernel name and kind, which is a device type, "python", or "apex:" and a device type.
+_serving: dict[tuple[str, str], Any] = {}
+
+
+def register(kernel: Kernel) -> Kernel:
+    """Make `kernel` known to `load_kernels`."""
+    known = _kernels.get(kernel.name)
+    if known is not None and known.sources != kernel.sources:
+        raise ValueError(
+            f"{known.check.__module__} has already registered a kernel named {kernel.name}. "
+            "Choose another name."
+        )
+    _kernels[kernel.name] = kernel
+    return kernel
+
+
+def registered() -> dict[str, Kernel]:
+    return dict(_kernels)
+
+
+def native(name: str, device: torch.device) -> Library | None:
+    """The kernel's library for this device, or None if the op must use another provider."""
+    return _serving.get((name, device.type))
+
+
+def python_module(name: str) -> ModuleType | None:
+    """The kernel's pybind11 module, or None if the caller must use the twin."""
+    return _serving.get((name, "python"))
+
+
+def try_apex(name: str, tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+    """The op's result from NVIDIA apex, given the op's own arguments. Autograd works through it.
+
+    None if apex is not the op's provider, or cannot take these inputs.
+    """
+    adapter = _serving.get((name, f"apex:{tensor.device.type}"))
+    return None if adapter is None else adapter(tensor, *arguments, **options)
+
+
+def serve(providers: Mapping[tuple[str, str], Any]) -> dict[tuple[str, str], Any]:
+    """Replace the providers of all kernels, and return the former ones."""
+    former = dict(_serving)
+    _serving.clear()
+    _serving.update(providers)
+    return former
+
+
+@contextlib.contextmanager
+def twins_only() -> Iterator[None]:
+    """Inside the block every op uses its twin, on all threads, autograd's included."""
+    former = serve({})
+    try:
+        yield
+    finally:
+        serve(former)
