@@ -40,7 +40,7 @@ class Parser(argparse.ArgumentParser):
     def _unknown_flags(self, words: Sequence[str]) -> Iterator[str]:
         known = list(self._option_string_actions)
         if words and not words[0].startswith("--"):
-            yield f"{words[0]!r} belongs to no flag. Remove it, or quote it with the value before it."
+            yield f"{words[0]!r} belongs to no flag. Remove it, or put its flag before it."
         for word in words:
             if word.startswith("--"):
                 name = word.partition("=")[0]

@@ -1,0 +1,82 @@
+"""The global batch at every point of a run, and the run's length."""
+
+import bisect
+from collections.abc import Iterator
+from functools import cached_property
+
+from megatron.config.training import TrainingConfig
+
+
+class BatchPlan:
+    def __init__(self, config: TrainingConfig, seq_length: int, replicas: int) -> None:
+        self._config, self._seq_length, self._replicas = config, seq_length, replicas
+        self.round_size = config.micro_batch_size * replicas  # one micro-batch on every replica
+        steps = config.step_batch_size_schedule
+        self._asked = steps[-1][1] if steps else config.global_batch_size or self.round_size
+        self.final_size = self._rounded(self._asked)
+
+    def size_at(self, consumed: int) -> int:
+        """The global batch of the update that starts after `consumed` samples."""
+        ramp, steps = self._config.rampup_batch_size, self._config.step_batch_size_schedule
+        if steps:
+            reached = [size for tokens, size in steps if consumed >= tokens // self._seq_length]
+            return self._rounded(reached[-1])
+        if ramp and consumed <= ramp[2] and ramp[0] < self._asked:
+            start, step, samples = ramp
+            rises = (self._asked - start) // step
+            return self._rounded(start + step * int(consumed / (samples / rises)))
+        return self.final_size
+
+    @cached_property
+    def train_iters(self) -> int:
+        total = self._config.train_samples
+        if total is None:
+            return self._config.train_iters or 0
+        updates = consumed = 0
+        while consumed + (size := self.size_at(consumed)) <= total:
+            count = min((total - consumed) // size, self._updates_at_this_size(consumed, total))
+            updates, consumed = updates + count, consumed + count * size
+        return updates
+
+    @property
+    def train_samples(self) -> int:
+        """The samples that datasets and schedules are sized for."""
+        return self._config.train_samples or self.train_iters * self.final_size
+
+    def problems(self) -> Iterator[str]:
+        config = self._config
+        sizes = [("--global-batch-size", self._asked)]
+        if config.step_batch_size_schedule:
+            name = "--step-batch-size-schedule's batch"
+            sizes = [(name, size) for _, size in config.step_batch_size_schedule]
+            if sizes != sorted(sizes):
+                yield "--step-batch-size-schedule shrinks the batch. Give sizes that grow."
+        if config.rampup_batch_size:
+            start, step, _ = config.rampup_batch_size
+            if start > self._asked or (self._asked - start) % step:
+                yield (
+                    f"--rampup-batch-size cannot get from {start} to --global-batch-size "
+                    f"{self._asked} in steps of {step}. Change its first or second number."
+                )
+            name = "--rampup-batch-size's batch"
+            sizes += [(name, size) for size in range(start, self._asked, step)[:2]]
+        for name, size in sizes:
+            if self._rounded(size) % self.round_size or size < self.round_size:
+                yield self._does_not_divide(name, size)
+
+    def _rounded(self, size: int) -> int:
+        return size - size % self.round_size if self._config.decrease_batch_size_if_needed else size
+
+    def _updates_at_this_size(self, consumed: int, total: int) -> int:
+        size = self.size_at(consumed)
+        return bisect.bisect(range(consumed, total, size), size, key=self.size_at)
+
+    def _does_not_divide(self, name: str, size: int) -> str:
+        micro, below = self._config.micro_batch_size, size - size % self.round_size
+        fix = "Use " + " or ".join(str(n) for n in (below, below + self.round_size) if n)
+        smaller = [n for n in range(1, micro) if size % (n * self._replicas) == 0]
+        return (
+            f"{name} {size} is not a multiple of --micro-batch-size {micro} x {self._replicas} "
+            f"data-parallel ranks. {fix}"
+            + (f", or --micro-batch-size {smaller[-1]}." if smaller else ".")
+        )

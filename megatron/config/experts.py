@@ -1,0 +1,129 @@
+"""Flags for mixtures of experts. They are part of `ModelConfig`."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from megatron.config.flags import Section, flag
+
+Balancing = Literal["aux_loss", "seq_aux_loss", "global_aux_loss", "none"]
+_MOST_LAYERS = 100_000
+
+
+def parse_layer_frequency(text: str) -> int | tuple[int, ...]:
+    """Read `3` or `([0]*3+[1]*11)` without evaluating code."""
+    expected = "give a whole number, or a list of 0 and 1 such as ([0]*3+[1]*11)"
+
+    def value(node: ast.expr) -> int | list[int]:
+        match node:
+            case ast.Constant(value=int(number)):
+                return number
+            case ast.List(elts=items) if all(value(item) in (0, 1) for item in items):
+                return [int(value(item) == 1) for item in items]
+            case ast.BinOp(left=left, op=op, right=right):
+                match value(left), op, value(right):
+                    case list(head), ast.Add(), list(tail):
+                        return head + tail
+                    case (list(part), ast.Mult(), int(n)) | (int(n), ast.Mult(), list(part)):
+                        if len(part) * n <= _MOST_LAYERS:
+                            return part * n
+        raise ValueError(expected)
+
+    try:
+        found = value(ast.parse(text.strip(), mode="eval").body)
+    except SyntaxError:
+        raise ValueError(expected) from None
+    if found == 0:
+        raise ValueError(expected)
+    return found if isinstance(found, int) else tuple(found)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertConfig(Section):
+    num_experts: int = flag(0, "Experts in each MoE layer. Unset: a dense model.", minimum=0)
+    moe_layer_freq: int | tuple[int, ...] = flag(
+        1,
+        "N makes every Nth layer an MoE layer, from the first; a list such as ([0]*3+[1]*11) "
+        "marks each layer.",
+        parse=parse_layer_frequency,
+    )
+    moe_ffn_hidden_size: int = flag(0, "An expert's width. Unset: --ffn-hidden-size.", minimum=1)
+    moe_shared_expert_intermediate_size: int = flag(
+        0, "Width of an MLP that every token passes through beside its experts.", minimum=0
+    )
+    moe_router_topk: int = flag(2, "Experts that each token visits.", minimum=1)
+    moe_router_load_balancing_type: tuple[Balancing, ...] = flag(
+        ("aux_loss",), "Balancing losses: per micro-batch, per sequence, per global batch, or none."
+    )
+    moe_aux_loss_coeff: tuple[float, ...] = flag(
+        (0.0,), "The weight of each balancing loss.", minimum=0
+    )
+    moe_z_loss_coeff: float = flag(0.0, "Weight of a penalty on large router logits.", minimum=0)
+    moe_router_pre_softmax: bool = flag(
+        False, "Take the softmax over all experts, then keep the top k as they are."
+    )
+    moe_router_score_function: Literal["softmax", "sigmoid"] = flag(
+        "softmax", "How router logits become scores."
+    )
+    moe_router_topk_scaling_factor: float = flag(1.0, "Multiplies the routing weights.", minimum=0)
+    moe_router_num_groups: int = flag(0, "Cut the experts into groups for routing.", minimum=1)
+    moe_router_group_topk: int = flag(0, "Groups that each token may visit.", minimum=1)
+    moe_router_enable_expert_bias: bool = flag(
+        False, "Balance with a per-expert offset that only affects selection."
+    )
+    moe_router_bias_update_rate: float = flag(1e-3, "That offset's step per update.", minimum=0)
+    moe_router_dtype: Literal["fp32", "fp64"] = flag("fp32", "The router's precision.")
+    moe_input_jitter_eps: float = flag(
+        0.0, "Multiply the router's input by uniform noise within 1 +- this.", minimum=0, below=1
+    )
+    moe_expert_capacity_factor: float | None = flag(
+        None, "Cap an expert's tokens at this times the even share. Unset: drop none.", minimum=0
+    )
+    moe_token_drop_policy: Literal["probs", "position"] = flag(
+        "probs", "A full expert keeps the tokens with the highest weights, or the earliest."
+    )
+
+    def has_experts(self, layer: int) -> bool:
+        """Whether this layer is an MoE layer. Layers past the list follow its last entry."""
+        frequency = self.moe_layer_freq
+        if isinstance(frequency, int):
+            return self.num_experts > 0 and layer % frequency == 0
+        return self.num_experts > 0 and frequency[min(layer, len(frequency) - 1)] == 1
+
+    @property
+    def balancing_coefficients(self) -> dict[str, float]:
+        """The balancing losses that have a weight."""
+        pairs = zip(self.moe_router_load_balancing_type, self.moe_aux_loss_coeff, strict=False)
+        return {kind: weight for kind, weight in pairs if kind != "none" and weight > 0}
+
+    def problems(self) -> Iterator[str]:
+        experts, k = self.num_experts, self.moe_router_topk
+        if not experts:
+            if self.moe_shared_expert_intermediate_size:
+                yield "--moe-shared-expert-intermediate-size needs experts. Add --num-experts."
+            return
+        if k > experts:
+            yield f"--moe-router-topk {k} exceeds --num-experts {experts}. Use at most {experts}."
+        kinds, weights = self.moe_router_load_balancing_type, self.moe_aux_loss_coeff
+        if len(kinds) != len(weights):
+            yield (
+                f"--moe-router-load-balancing-type has {len(kinds)} values and "
+                f"--moe-aux-loss-coeff {len(weights)}. Give one weight per type."
+            )
+        if k == 1 and self.moe_router_score_function == "softmax":
+            if not self.moe_router_pre_softmax:
+                yield (
+                    "With --moe-router-topk 1, a softmax over the chosen expert is always 1, so "
+                    "the router could not learn. Add --moe-router-pre-softmax."
+                )
+        groups, chosen = self.moe_router_num_groups, self.moe_router_group_topk
+        if bool(groups) != bool(chosen):
+            yield "--moe-router-num-groups and --moe-router-group-topk go together. Give both."
+        elif groups and experts % groups:
+            yield f"--moe-router-num-groups {groups} must divide --num-experts {experts}."
+        elif groups and not (chosen <= min(groups, k) and k <= chosen * experts // groups):
+            yield (
+                f"--moe-router-group-topk {chosen} cannot give {k} experts from {groups} groups of "
+                f"{experts // groups}. Use {-(-k * groups // experts)} to {min(groups, k)}."
+            )

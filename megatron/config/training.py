@@ -1,0 +1,86 @@
+"""Flags for the batch, the length of the run, evaluation and stopping."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from megatron.config.flags import REQUIRED, Section, flag
+
+
+def parse_batch_steps(text: str) -> tuple[tuple[int, int], ...]:
+    """Read `0:256 1.5B:512` as pairs of a token count and a global batch."""
+    suffixes = {"K": "e3", "M": "e6", "B": "e9", "T": "e12"}
+    try:
+        pairs = [pair.upper().split(":") for pair in text.replace(",", " ").split()]
+        steps = [
+            (round(float(tokens.translate(str.maketrans(suffixes)))), int(size))
+            for tokens, size in pairs
+        ]
+    except (ValueError, OverflowError):
+        steps = []
+    starts = [tokens for tokens, _ in steps]
+    if starts[:1] != [0] or starts != sorted(set(starts)) or min(size for _, size in steps) < 1:
+        raise ValueError("give TOKENS:BATCH pairs that rise from 0 tokens, as in '0:256 1.5B:512'")
+    return tuple(steps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig(Section):
+    title = "Training"
+
+    micro_batch_size: int = flag(
+        REQUIRED, "Sequences in one forward pass of a replica.", aliases=["--batch-size"], minimum=1
+    )
+    global_batch_size: int | None = flag(
+        None, "Sequences in an update. Unset: one micro-batch per replica.", minimum=1
+    )
+    rampup_batch_size: tuple[int, int, int] | None = flag(
+        None, "START STEP SAMPLES: grow the batch from START by STEP, over SAMPLES.", minimum=1
+    )
+    step_batch_size_schedule: tuple[tuple[int, int], ...] | None = flag(
+        None, "The global batch by tokens seen, as in '0:256 1.5B:512'.", parse=parse_batch_steps
+    )
+    decrease_batch_size_if_needed: bool = flag(
+        False, "Round the batch down to a multiple of micro-batch x replicas."
+    )
+    train_iters: int | None = flag(None, "The run's length in updates.", minimum=0)
+    train_samples: int | None = flag(None, "The run's length in sequences.", minimum=1)
+    calculate_per_token_loss: bool = flag(
+        False, "Divide by the unmasked tokens of the global batch, not of each micro-batch."
+    )
+    seed: int = flag(1234, "Seeds weights, dropout and the sample order.", minimum=0, below=2**32)
+    data_parallel_random_init: bool = flag(
+        False, "Each replica draws from its own seed. Weights still start equal, as replica 0's."
+    )
+    use_cpu_initialization: bool = flag(
+        False, "Draw initial weights on the host, so that CPU and GPU runs start alike."
+    )
+    deterministic_mode: bool = flag(False, "Use only kernels that repeat bit for bit.")
+
+    eval_iters: int = flag(100, "Global batches in an evaluation. 0 or less: no evaluation.")
+    eval_interval: int = flag(1000, "Updates between validations.", minimum=1)
+    skip_train: bool = flag(False, "Only evaluate.")
+
+    exit_interval: int | None = flag(None, "Save and stop at a multiple of this.", minimum=1)
+    exit_duration_in_mins: float | None = flag(None, "Save and stop after this long.", minimum=0)
+    exit_signal_handler: bool = flag(False, "Save and stop on SIGTERM.")
+    check_for_nan_in_loss_and_grad: bool = flag(
+        True,
+        "Skip an update whose loss or gradient is not finite, instead of stopping.",
+        name="--no-check-for-nan-in-loss-and-grad",
+    )
+    manual_gc: bool = flag(
+        False, "Collect Python's garbage only between steps, on all ranks at once."
+    )
+    manual_gc_interval: int = flag(0, "Updates between those collections. 0: none.", minimum=0)
+    empty_unused_memory_level: int = flag(
+        0, "Above 0, release cached GPU memory after every update.", minimum=0, below=3
+    )
+
+    def problems(self) -> Iterator[str]:
+        if (self.train_iters is None) == (self.train_samples is None):
+            yield "The run needs one length. Give either --train-iters or --train-samples."
+        if self.step_batch_size_schedule and (self.rampup_batch_size or self.global_batch_size):
+            yield (
+                "--step-batch-size-schedule sets the batch by itself. "
+                "Remove --global-batch-size and --rampup-batch-size."
+            )
