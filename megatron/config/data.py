@@ -1,0 +1,161 @@
+"""Flags for datasets, their order, and the fields of a batch."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from megatron.config.flags import REQUIRED, Section, flag
+
+PARTS = ("train", "valid", "test")
+
+
+def split_shares(split: str) -> list[float]:
+    """The three numbers of a --split. Raises ValueError if it has none that can be used."""
+    shares = [float(number) for number in re.findall(r"[.0-9]+", split)]
+    if len(shares) > 3 or not sum(shares) or re.search(r"(^|[^.0-9])-[.0-9]|[0-9]e", split):
+        raise ValueError(split)
+    return shares + [0.0] * (3 - len(shares))
+
+
+def weights_and_prefixes(words: Sequence[str]) -> tuple[list[float] | None, list[str]]:
+    """Read `PREFIX...` or `WEIGHT PREFIX...`. Raises ValueError on weights that make no blend."""
+    try:
+        weights = [float(word) for word in words[::2]]
+    except ValueError:
+        weights = None
+    if weights is None or len(words) % 2:
+        return None, [word.strip() for word in words]
+    if not all(math.isfinite(weight) and weight >= 0 for weight in weights) or not sum(weights):
+        raise ValueError("weights must be finite, not negative, and not all zero")
+    return weights, [word.strip() for word in words[1::2]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(Section):
+    title = "Data"
+
+    seq_length: int = flag(
+        REQUIRED, "Tokens in a training sequence.", aliases=["--encoder-seq-length"], minimum=1
+    )
+    data_path: tuple[str, ...] | None = flag(
+        None,
+        "One dataset prefix, several, or WEIGHT PREFIX pairs. Each is cut by --split.",
+        per_node=True,
+    )
+    split: str | None = flag(
+        None, "Relative sizes of the training, validation and test parts. Unset: 969,30,1."
+    )
+    train_data_path: tuple[str, ...] | None = flag(
+        None, "A blend, written like --data-path, to use whole for training.", per_node=True
+    )
+    valid_data_path: tuple[str, ...] | None = flag(
+        None, "A blend to use whole for validation.", per_node=True
+    )
+    test_data_path: tuple[str, ...] | None = flag(
+        None, "A blend to use whole for testing.", per_node=True
+    )
+    data_args_path: str | None = flag(
+        None, "A text file whose words stand for --data-path.", per_node=True
+    )
+    per_split_data_args_path: str | None = flag(
+        None, "A JSON file with a blend under each of train, valid and test.", per_node=True
+    )
+    mock_data: bool = flag(False, "Train on synthetic documents, with no files.")
+    data_cache_path: str | None = flag(
+        None,
+        "The folder for sample indices. Unset: PREFIX/cache, or the user's cache folder where "
+        "that is read-only; small indices are then not stored at all.",
+        per_node=True,
+    )
+    mid_level_dataset_surplus: float = flag(
+        0.005, "The spare share of samples to prepare from each member of a blend.", minimum=0
+    )
+    num_dataset_builder_threads: int = flag(1, "Threads that build indices.", minimum=1)
+    mmap_bin_files: bool = flag(
+        True, "Read .bin files with file calls instead of mapping them.", name="--no-mmap-bin-files"
+    )
+    allow_tokenizer_mismatch: bool = flag(
+        False, "Use a dataset although its manifest names another tokenizer."
+    )
+
+    dataloader_type: Literal["single", "cyclic", "external"] = flag(
+        "single",
+        "single serves samples once, in order. cyclic reshuffles and repeats them. external takes "
+        "whole batches from the iterables that a custom datasets provider returns.",
+    )
+    data_sharding: bool = flag(
+        True,
+        "Let the cyclic loader shuffle the whole dataset instead of each rank's block.",
+        name="--no-data-sharding",
+    )
+    num_workers: int = flag(
+        2, "Processes that read samples for each rank. 0 reads in the rank itself.", minimum=0
+    )
+
+    eod_mask_loss: bool = flag(False, "No loss where the input token is end-of-document.")
+    reset_position_ids: bool = flag(False, "Restart positions after each end-of-document.")
+    reset_attention_mask: bool = flag(False, "No attention across an end-of-document.")
+    allow_ambiguous_pad_tokens: bool = flag(
+        False, "No loss on the padding token even when it doubles as another special token."
+    )
+
+    fim_data: bool = flag(False, "Rearrange documents for fill-in-the-middle.")
+    fim_rate: float | None = flag(
+        None,
+        "The share of documents to rearrange. It implies --fim-data. Unset: 0.5.",
+        minimum=0,
+    )
+    fim_spm_rate: float = flag(
+        0.5, "The share of rearranged documents that put the suffix first.", minimum=0
+    )
+    fim_split_sample: str | None = flag(
+        None, "A token that divides a document into fragments, each rearranged on its own."
+    )
+    fim_fragment_rate: float = flag(0.5, "The share of such fragments to rearrange.", minimum=0)
+    fim_no_prefix: str | None = flag(None, "Leave alone any text that starts with this.")
+    fim_prefix_token: str = flag("<fim_prefix>", "The token that announces the prefix.")
+    fim_middle_token: str = flag("<fim_middle>", "The token that announces the middle.")
+    fim_suffix_token: str = flag("<fim_suffix>", "The token that announces the suffix.")
+    fim_pad_token: str = flag("<fim_pad>", "The token that fills a sample that became shorter.")
+    fim_eod_token: str | None = flag(
+        None, "The token between documents. Unset: the tokenizer's end-of-document."
+    )
+
+    @property
+    def fim_share(self) -> float:
+        """The share of documents that are rearranged; 0 without fill-in-the-middle."""
+        if self.fim_rate is not None:
+            return self.fim_rate
+        return 0.5 if self.fim_data else 0.0
+
+    def problems(self) -> Iterator[str]:
+        blends = {f"--{part}-data-path": getattr(self, f"{part}_data_path") for part in PARTS}
+        sources = {
+            "--data-path": self.data_path,
+            "--data-args-path": self.data_args_path,
+            "--per-split-data-args-path": self.per_split_data_args_path,
+            "--mock-data": self.mock_data,
+        }
+        given = [name for name, value in sources.items() if value]
+        given += [name for name, words in blends.items() if words][:1]
+        if len(given) > 1:
+            yield f"{' and '.join(given)} each say where the data is. Keep one of them."
+        for name, words in ({"--data-path": self.data_path} | blends).items():
+            try:
+                if words:
+                    weights_and_prefixes(words)
+            except ValueError as error:
+                yield f"{name} is not a blend: {error}. Write it like `0.7 books 0.3 code`."
+        try:
+            if self.split is not None:
+                split_shares(self.split)
+        except ValueError:
+            yield (
+                f"--split {self.split!r} is not one to three plain numbers, none negative and "
+                "not all zero. Write it like 98,1,1."
+            )
+        for field in ("fim_rate", "fim_spm_rate", "fim_fragment_rate"):
+            if (rate := getattr(self, field) or 0) > 1:
+                yield f"--{field.replace('_', '-')} {rate:g} is a share. Give a value from 0 to 1."
