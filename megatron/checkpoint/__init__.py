@@ -1,1 +1,17 @@
-"""Saving, resuming and converting checkpoints."""
+"""Checkpoints: saving, resuming under any layout, and converting."""
+
+from megatron.checkpoint.formats import checkpoint_flags, open_checkpoint
+from megatron.checkpoint.loading import load_state
+from megatron.checkpoint.saving import Saver
+from megatron.checkpoint.source import Source
+from megatron.checkpoint.state import Loaded, TrainingState
+
+__all__ = [
+    "Loaded",
+    "Saver",
+    "Source",
+    "TrainingState",
+    "checkpoint_flags",
+    "load_state",
+    "open_checkpoint",
+]

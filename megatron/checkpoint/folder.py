@@ -1,0 +1,121 @@
+"""The folder of `--save` and `--load`: which checkpoint is newest, publishing, and pruning."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from megatron.checkpoint.file_tensor import Damaged, reading
+from megatron.config.errors import UsageError
+from megatron.runtime import console
+from megatron.runtime.atomic import private_name, sync, write_text
+
+TRACKER = "latest_checkpointed_iteration.txt"
+MANIFEST = "manifest.json"
+RELEASE = "release"
+_REPLACED = ".replaced"
+
+
+def name_of(iteration: int | None) -> str:
+    return RELEASE if iteration is None else f"iter_{iteration:07d}"
+
+
+def _iteration(name: str) -> int:
+    return -1 if name == RELEASE else int(re.findall(r"\d+", name)[0])
+
+
+def listed(root: Path) -> list[str]:
+    """The checkpoints' folders, from the highest iteration down."""
+    with reading(root):
+        names = os.listdir(root) if root.is_dir() else []
+    names = [name for name in names if re.fullmatch(r"iter_[0-9]+(\.replaced)?|release", name)]
+    return sorted(names, key=lambda name: (-_iteration(name), name))
+
+
+def tracked(root: Path) -> str | None:
+    """The folder that the tracker names, if there is a tracker."""
+    if not (root / TRACKER).exists():
+        return None
+    with reading(root / TRACKER):
+        text = (root / TRACKER).read_text(encoding="utf-8-sig").strip()
+    if text != RELEASE and not re.fullmatch(r"[0-9]{1,18}", text):
+        raise Damaged(f"{root / TRACKER} holds {text[:40]!r} instead of an iteration or 'release'.")
+    return name_of(None if text == RELEASE else int(text))
+
+
+def candidates(root: Path, step: int | None = None) -> list[str]:
+    """The folders to try, best first. Empty if nothing was ever saved here."""
+    names = listed(root)
+    if step is not None:
+        chosen = [name for name in names if _iteration(name) == step]
+        if names and not chosen:
+            raise UsageError(
+                f"--ckpt-step {step}: {root} has no such checkpoint. It has {', '.join(names)}."
+            )
+        return chosen[:1]
+    newest = _untracked(root)
+    try:
+        newest = newest or tracked(root)
+    except Damaged as error:
+        if not names:
+            raise
+        console.warn(f"{error} Trying the highest iteration, {names[0]}.")
+    if newest is None:
+        return names
+    # Higher iterations were abandoned, by going back with --ckpt-step or by editing the tracker.
+    return [newest, *(n for n in names if n != newest and _iteration(n) <= _iteration(newest))]
+
+
+def _untracked(root: Path) -> str | None:
+    """The checkpoint whose job died between publishing it and moving its tracker up."""
+    return next((name for name in listed(root) if (root / name / TRACKER).exists()), None)
+
+
+def publish(private: Path, iteration: int | None) -> Path:
+    """Give a finished checkpoint its name, and point the tracker at it.
+
+    The new tracker travels inside the folder, so one rename commits both, and nothing after it
+    needs room on the disk.
+    """
+    root = private.parent
+    final = root / name_of(iteration)
+    write_text(private / TRACKER, RELEASE if iteration is None else str(iteration))
+    aside = final.with_name(final.name + _REPLACED)
+    if final.exists():
+        _remove(aside)
+        final.rename(aside)
+    private.rename(final)
+    sync(root)
+    os.replace(final / TRACKER, root / TRACKER)
+    sync(root)
+    if (aside / MANIFEST).exists():  # what another program wrote is never deleted
+        _remove(aside)
+    return final
+
+
+def tidy(root: Path) -> None:
+    """Finish what a killed job left half done."""
+    if name := _untracked(root):
+        os.replace(root / name / TRACKER, root / TRACKER)
+    for path in root.glob(".iter_*.tmp"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def prune(root: Path, newest: int, keep_last: int | None, keep_every: int | None) -> None:
+    """Delete Keel's checkpoints before `newest`, except the last few and the multiples."""
+    if keep_last is None and keep_every is None:
+        return
+    older = [
+        name
+        for name in listed(root)
+        if 0 <= _iteration(name) < newest and (root / name / MANIFEST).exists()
+    ]
+    for name in older[(keep_last or 1) - 1 :]:
+        if not keep_every or _iteration(name) % keep_every:
+            _remove(root / name)
+
+
+def _remove(path: Path) -> None:
+    """Hide a folder first, so that a kill cannot leave half a checkpoint under its name."""
+    if path.exists():
+        shutil.rmtree(path.rename(private_name(path)), ignore_errors=True)

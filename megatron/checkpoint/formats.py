@@ -1,0 +1,94 @@
+"""Recognising a checkpoint's format."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from megatron.checkpoint import folder, settings
+from megatron.checkpoint.file_tensor import Damaged, reading
+from megatron.checkpoint.manifest import open_keel
+from megatron.checkpoint.safetensors_file import read_tensors
+from megatron.checkpoint.source import Source, Stored
+from megatron.checkpoint.upstream_names import current_name, is_weight, stack_experts
+from megatron.config.errors import UsageError
+from megatron.config.model import ModelConfig
+from megatron.config.tokenizer import TokenizerConfig
+from megatron.runtime import console
+
+
+def _open_file(path: Path) -> Source:
+    if path.suffix != ".safetensors":
+        raise UsageError(f"{path} is a file. Name the checkpoint's folder, or a .safetensors file.")
+    tensors = {
+        current_name(name): Stored.whole(tensor)
+        for name, tensor in read_tensors(path).items()
+        if is_weight(name)
+    }
+    return Source(path, "safetensors", stack_experts(tensors))
+
+
+def _opener(path: Path) -> Callable[[Path], Source] | None:
+    with reading(path):
+        if path.is_file():
+            return _open_file
+        for pattern, opener in (
+            (folder.MANIFEST, open_keel),
+            ("rank_*.safetensors", open_keel),
+        ):
+            if any(path.glob(pattern)):
+                return opener
+    return None
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether `path` is itself one checkpoint, and not a folder of iterations or nothing."""
+    return _opener(path) is not None and not folder.listed(path)
+
+
+def open_one(path: Path) -> Source:
+    if opener := _opener(path):
+        return opener(path)
+    raise Damaged(f"{path} {'holds no checkpoint files' if path.exists() else 'is missing'}.")
+
+
+def open_checkpoint(path: str | Path, step: int | None = None) -> Source:
+    """Open a checkpoint of any format: the newest in a folder of iterations, or that of `step`."""
+    if source := _open_newest(Path(path), step):
+        return source
+    raise UsageError(
+        f"{path} {'holds no checkpoint' if Path(path).exists() else 'does not exist'}. Give a "
+        "local Keel, Megatron-LM or Hugging Face folder, or a .safetensors file."
+    )
+
+
+def _open_newest(root: Path, step: int | None) -> Source | None:
+    names = [""] if is_checkpoint(root) else folder.candidates(root, step)
+    for name in names:
+        try:
+            source = open_one(root / name)
+            for check in source.file_checks:
+                check()
+            return source
+        except Damaged as error:
+            if name == names[-1]:
+                raise
+            console.warn(f"{root / name} is DAMAGED; falling back to an older one.\n  {error}")
+    return None
+
+
+def checkpoint_flags(path: str | Path, step: int | None = None) -> list[str]:
+    """The flags of the stored model and tokenizer, as words. None if `path` holds no checkpoint.
+
+    Dropout and the like are not among them: they are the new job's to choose.
+    """
+    source = _open_newest(Path(path), step)
+    if source is None:
+        return []
+    if source.model is None:
+        raise UsageError(
+            f"--use-checkpoint-args: {source.path} records no flags. Give the model's flags instead."
+        )
+    values = settings.values_of(source.model)
+    words = settings.words_of(ModelConfig, {k: values[k] for k in values.keys() - settings.RECIPE})
+    if source.tokenizer:
+        words += settings.words_of(TokenizerConfig, settings.values_of(source.tokenizer))
+    return words

@@ -1,0 +1,171 @@
+"""Keel's own format: a safetensors file of rectangles per rank, and a manifest over them."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from megatron import __version__
+from megatron.checkpoint.file_tensor import Damaged, FileTensor, reading
+from megatron.checkpoint.folder import MANIFEST
+from megatron.checkpoint.safetensors_file import DTYPES, write_tensors
+from megatron.checkpoint.settings import section_from, values_of
+from megatron.checkpoint.source import Piece, Progress, Source, Stored
+from megatron.config.errors import UsageError
+from megatron.config.model import ModelConfig
+from megatron.config.tokenizer import TokenizerConfig
+from megatron.runtime.atomic import sync, write_text
+
+FORMAT, VERSION = "keel-checkpoint", 1
+TOKENIZER = "tokenizer"
+
+
+@dataclass(frozen=True)
+class Block:
+    """A rectangle that is stored, and checksummed, as one tensor."""
+
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    size: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.size) * DTYPES[self.dtype].itemsize
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a manifest says besides the tensors."""
+
+    model: ModelConfig | None
+    tokens: int | None
+    tokenizer: TokenizerConfig | None
+    tokenizer_fingerprint: str | None
+    tokenizer_files: Mapping[str, bytes]
+    progress: Progress | None
+
+
+def write_blocks(
+    folder: Path,
+    rank: int,
+    blocks: Sequence[Block],
+    tensors: Iterable[Tensor],
+    advance: Callable[[int], None],
+) -> dict[str, Any]:
+    """Write one rank's file, and return its receipt: its share of the manifest."""
+    name = f"rank_{rank:05d}.safetensors"
+    layout = {
+        f"{block.key}@{','.join(map(str, block.offset))}": (DTYPES[block.dtype], block.size)
+        for block in blocks
+    }
+    written = write_tensors(folder / name, layout, tensors, advance)
+    stored: dict[str, Any] = {}
+    for block, (start, crc) in zip(blocks, written.blocks, strict=True):
+        empty = {"dtype": block.dtype, "shape": block.shape, "pieces": []}
+        piece = {"file": name, "start": start, "offset": block.offset, "size": block.size}
+        stored.setdefault(block.key, empty)["pieces"].append(piece | {"crc32": crc})
+    file = {"bytes": written.size, "head_bytes": written.header_size, "crc32": written.header_crc}
+    return {"files": {name: file | {"rank": rank}}, "tensors": stored}
+
+
+def write_manifest(folder: Path, about: Description, receipts: Iterable[dict[str, Any]]) -> None:
+    files: dict[str, Any] = {}
+    tensors: dict[str, Any] = {}
+    for receipt in receipts:
+        files |= receipt["files"]
+        for key, part in receipt["tensors"].items():
+            tensors.setdefault(key, part | {"pieces": []})["pieces"] += part["pieces"]
+    for name, content in about.tokenizer_files.items():
+        path, size = folder / TOKENIZER / name, len(content)
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content)
+        sync(path)
+        sync(path.parent)
+        entry = {"bytes": size, "head_bytes": size, "crc32": zlib.crc32(content), "rank": 0}
+        files[f"{TOKENIZER}/{name}"] = entry
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written_by": f"megatron-keel {__version__}",
+        "progress": about.progress and dataclasses.asdict(about.progress),
+        "model": about.model and values_of(about.model),
+        "vocab_size": about.tokens,
+        "tokenizer": about.tokenizer and values_of(about.tokenizer),
+        "tokenizer_fingerprint": about.tokenizer_fingerprint,
+        "files": files,
+        "tensors": tensors,
+    }
+    # A line for each entry: the head stays readable, and the long tail compact.
+    entries = (manifest | {"sha256": _digest(manifest)}).items()
+    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in entries)
+    write_text(folder / MANIFEST, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def _digest(manifest: dict[str, Any]) -> str:
+    text = json.dumps(manifest, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def open_keel(folder: Path) -> Source:
+    path = folder / MANIFEST
+    with reading(path):
+        manifest = json.loads(path.read_bytes())
+        # Later versions keep this digest, so that they can be told from a damaged version 1.
+        if manifest.pop("sha256") != _digest(manifest) or manifest["format"] != FORMAT:
+            raise Damaged(f"{path} fails its checksum.")
+        newer = [] if manifest["version"] == VERSION else [f"format version {manifest['version']}"]
+        for name, section in (("model", ModelConfig), ("tokenizer", TokenizerConfig)):
+            known = {field.name for field in dataclasses.fields(section)}
+            newer += [] if newer else sorted(set(manifest[name] or ()) - known)
+        if newer:
+            raise UsageError(
+                f"{folder} was written by {manifest['written_by']} and uses {', '.join(newer)}, "
+                f"which megatron-keel {__version__} does not know. Upgrade megatron-keel."
+            )
+        return _source(folder, manifest)
+
+
+def _source(folder: Path, manifest: dict[str, Any]) -> Source:
+    paths = {name: folder / name for name in manifest["files"]}
+    if any(Path(name).is_absolute() or ".." in Path(name).parts for name in paths):
+        raise Damaged(f"{folder / MANIFEST} names a file outside its folder.")
+    tensors = {}
+    for key, entry in manifest["tensors"].items():
+        dtype, pieces = DTYPES[entry["dtype"]], []
+        for piece in entry["pieces"]:
+            part = FileTensor.dense(paths[piece["file"]], piece["start"], dtype, piece["size"])
+            pieces.append(Piece.at(piece["offset"], part, piece["crc32"]))
+        tensors[key] = Stored(tuple(entry["shape"]), dtype, pieces)
+    source = Source(folder, "Keel", tensors, tokens=manifest["vocab_size"])
+    if manifest["model"]:
+        source.model = section_from(ModelConfig, manifest["model"], folder)
+    if manifest["tokenizer"]:
+        tokenizer = section_from(TokenizerConfig, manifest["tokenizer"], folder)
+        source.tokenizer = tokenizer.with_files_in(folder / TOKENIZER)
+        source.tokenizer_fingerprint = manifest["tokenizer_fingerprint"]
+    source.progress = manifest["progress"] and Progress(**manifest["progress"])
+    source.file_checks = [
+        functools.partial(_check_file, paths[name], entry)
+        for name, entry in manifest["files"].items()
+    ]
+    return source
+
+
+def _check_file(path: Path, entry: dict[str, int]) -> None:
+    with reading(path), path.open("rb") as file:
+        if (size := path.stat().st_size) != entry["bytes"]:
+            raise Damaged(
+                f"{path} has {size} bytes, but rank {entry['rank']} wrote {entry['bytes']}."
+            )
+        if zlib.crc32(file.read(entry["head_bytes"])) != entry["crc32"]:
+            raise Damaged(f"{path}, written by rank {entry['rank']}, fails its checksum.")

@@ -1,0 +1,241 @@
+"""Saving a run, blocking or in the background."""
+
+import copy
+import dataclasses
+import functools
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.checkpoint import folder, placement, run_facts
+from megatron.checkpoint.claim import Claim
+from megatron.checkpoint.manifest import Block, Description, write_manifest
+from megatron.checkpoint.source import Progress
+from megatron.checkpoint.state import RNG, TrainingState
+from megatron.checkpoint.writing import Writing
+from megatron.config import Config
+from megatron.config.errors import RunError, UsageError
+from megatron.parallel.shards import Shard
+from megatron.runtime import console
+from megatron.runtime.atomic import private_name
+from megatron.runtime.job import Job
+from megatron.runtime.progress import phase
+from megatron.tokenizer import Tokenizer
+
+_GRACE_SECONDS = 20  # what a failing job gives a background save to finish
+_VISIBILITY_SECONDS = 60  # how long NFS may remember that a name did not exist
+
+
+class Saver:
+    """Writes checkpoints under `--save`, and does nothing without it.
+
+    All ranks make one and call each method together. As a context manager it closes itself.
+    """
+
+    def __init__(self, config: Config, job: Job, tokenizer: Tokenizer | None = None) -> None:
+        self._config, self._flags, self._job = config, config.checkpoint, job
+        self._root = Path(self._flags.save or "")
+        # The files are read now: they may lie in a checkpoint that is pruned later.
+        keeps_files = tokenizer and self._flags.save and job.rank == 0
+        files = [Path(path) for path in tokenizer.files] if tokenizer and keeps_files else []
+        self._about = Description(
+            config.model,
+            tokenizer and tokenizer.vocab_size,
+            tokenizer and config.tokenizer,
+            tokenizer and tokenizer.fingerprint,
+            {path.name: path.read_bytes() for path in files},
+            progress=None,
+        )
+        self._claim: Claim | None = None
+        self._claimed = False
+        self._offered: list[Block] | None = None
+        self._mine: list[Block] = []
+        self._buffers: list[Tensor] | None = None
+        self._writing: Writing | None = None
+        self._iteration: int | None = None
+        # A job that only evaluates must not displace the one that trains.
+        if self._flags.save and not config.training.skip_train:
+            self._claim_folder()
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        elif self._writing and kind is not KeyboardInterrupt:
+            self._writing.finished.wait(_GRACE_SECONDS)
+
+    def save(self, state: TrainingState) -> None:
+        """Write `state`. Under `--async-save`, return once it is copied to host memory."""
+        if not self._flags.save:
+            return
+        if not self._claimed:
+            self._claim_folder()
+        self.wait()
+        started = time.monotonic()
+        with phase("saving a checkpoint") as progress:
+            name = self._job.lead("starting a checkpoint", lambda: self._begin(state.iteration))
+            self._iteration, private = state.iteration, self._root / name
+            tensors = self._share(placement.cut(self._shards(state)))
+            if self._flags.async_save:
+                if self._buffers is None:
+                    self._buffers = placement.host_buffers(tensors)
+                for buffer, tensor in zip(self._buffers, tensors, strict=True):
+                    buffer.copy_(tensor, non_blocking=True)
+                    progress.advance(0)
+                tensors = self._buffers
+            if self._job.device.type == "cuda":
+                torch.cuda.synchronize(self._job.device)
+            about = dataclasses.replace(self._about, progress=self._progress(state))
+            commit = functools.partial(self._commit, private, about, started)
+            patience = self._config.runtime.timeout_seconds
+            self._writing = Writing(private, self._job, self._mine, tensors, commit, patience)
+        if not self._flags.async_save:
+            self.wait()
+
+    def poll(self) -> None:
+        """Fail now if a background save has failed on this rank. Never waits or communicates."""
+        if self._writing and (problem := self._writing.problem()):
+            raise self._failure({self._job.rank: problem})
+
+    def wait(self) -> None:
+        """Return once the last save is committed, or raise its failure on all ranks."""
+        if (writing := self._writing) is None:
+            return
+        with phase("writing a checkpoint") as progress:
+            mine = writing.wait(writing.written, progress)
+            problems = dict(enumerate(self._job.exchange("writing a checkpoint", mine)))
+
+            def conclude() -> None:
+                problems[0] = problems[0] or (
+                    None if any(problems.values()) else writing.wait(writing.finished, progress)
+                )
+                if any(problems.values()):
+                    raise self._failure(problems)
+
+            try:
+                self._job.lead("committing a checkpoint", conclude)
+            finally:
+                self._writing = None
+
+    def close(self) -> None:
+        self.wait()
+        self._buffers = None
+        if self._claim:
+            self._claim.release()
+
+    def _claim_folder(self) -> None:
+        """Find out now, and not hours later, whether all ranks can save here."""
+
+        def claim() -> str:
+            self._claim = Claim(self._root)
+            probe = private_name(self._root / "iter_probe")
+            probe.mkdir()
+            return probe.name
+
+        with phase("checking --save") as progress:
+            probe = self._root / self._job.lead("claiming --save", claim)
+            patience = min(_VISIBILITY_SECONDS, self._config.runtime.timeout_seconds / 2)
+            deadline = time.monotonic() + patience
+            while not probe.exists() and time.monotonic() < deadline:
+                time.sleep(0.2)
+                progress.advance(0)
+            blind = None if probe.exists() else f"rank {self._job.rank} on {self._job.host}"
+            ranks = [rank for rank in self._job.exchange("checking --save", blind) if rank]
+        if self._job.rank == 0:
+            shutil.rmtree(probe, ignore_errors=True)
+        if ranks:
+            raise UsageError(
+                f"--save {self._root} is not the same folder on rank 0 and on "
+                f"{', '.join(ranks[:8])}. Put it on a file system that all nodes share."
+            )
+        self._claimed = True
+
+    def _begin(self, iteration: int) -> str:
+        private = private_name(self._root / folder.name_of(iteration))
+        try:
+            names = folder.listed(self._root) if self._iteration is None else []
+            if later := [
+                name for name in names if folder.RELEASE > name >= folder.name_of(iteration)
+            ]:
+                console.warn(
+                    f"{self._root} already holds {', '.join(later[:5])} from an earlier job. A "
+                    "restart will resume from this job's checkpoints, which replace those of the "
+                    "same iteration."
+                )
+            private.mkdir()
+        except OSError as error:
+            raise RunError(
+                f"Iteration {iteration} was not saved: {error}. Earlier checkpoints are intact."
+            ) from None
+        return private.name
+
+    def _shards(self, state: TrainingState) -> list[Shard]:
+        shards = state.weights + (state.optimizer if self._flags.save_optim else [])
+        streams = state.rng.items() if self._flags.save_rng else ()
+        return shards + [Shard.whole(f"{RNG}{self._job.rank}.{n}", t) for n, t in streams]
+
+    def _share(self, views: dict[Block, Tensor]) -> list[Tensor]:
+        """The views that this rank writes. They are dealt anew only if some rank's have changed."""
+        offered = list(views)
+        if any(self._job.exchange("planning a checkpoint", offered != self._offered)):
+            offer = [(b.key, b.dtype, b.shape, b.offset, b.size) for b in offered]
+            places = placement.deal(self._job.exchange("dealing a checkpoint", offer))[
+                self._job.rank
+            ]
+            self._offered, self._mine, self._buffers = offered, [offered[n] for n in places], None
+        return [views[block] for block in self._mine]
+
+    def _progress(self, state: TrainingState) -> Progress:
+        return Progress(
+            state.iteration,
+            state.consumed_train_samples,
+            state.consumed_valid_samples,
+            copy.deepcopy(state.optimizer_scalars) if self._flags.save_optim else None,
+            copy.deepcopy(state.scheduler) if self._flags.save_optim else None,
+            run_facts.course(self._config),
+            run_facts.layout(self._config, self._job),
+        )
+
+    def _commit(
+        self, private: Path, about: Description, started: float, receipts: list[dict[str, Any]]
+    ) -> None:
+        """Runs in rank 0's writing thread."""
+        assert self._claim and about.progress
+        iteration = about.progress.iteration
+        write_manifest(private, about, receipts)
+        if self._claim.rival():
+            kept = self._root / f"{folder.name_of(iteration)}.displaced-{self._claim.token[:6]}"
+            raise RunError(f"it is whole, and was put aside as {private.rename(kept)}")
+        final = folder.publish(private, iteration)
+        self._claim.note_tracker()
+        size = sum(file["bytes"] for receipt in receipts for file in receipt["files"].values())
+        console.say(
+            f"successfully saved checkpoint from iteration {iteration:7d} to {final} "
+            f"({size / 1e6:,.1f} MB in {time.monotonic() - started:.1f} s)"
+        )
+        flags = self._flags
+        try:
+            folder.prune(
+                self._root, iteration, flags.keep_last_checkpoints, flags.save_retain_interval
+            )
+        except OSError as error:
+            console.warn(f"An old checkpoint could not be deleted: {error}.")
+
+    def _failure(self, problems: dict[int, str | None]) -> RunError:
+        assert self._writing
+        self._writing.cancel()
+        lines = [f"  rank {rank} {text}" for rank, text in problems.items() if text][:8]
+        advice = "Earlier checkpoints are intact. Free space or mend the file system, and restart."
+        if self._claim:
+            shutil.rmtree(self._writing.folder, ignore_errors=True)
+            if rival := self._claim.rival():
+                advice = f"Since this job began, {rival} has taken over {self._root}. "
+                advice += "Give each job its own --save."
+        heading = f"Iteration {self._iteration} was not saved to {self._root}:"
+        return RunError("\n".join([heading, *lines, advice]))

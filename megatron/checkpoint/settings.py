@@ -1,0 +1,142 @@
+"""The flags that a checkpoint records: as JSON, as words again, and compared with a job's."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from megatron.config.errors import UsageError
+from megatron.config.flags import Section, flags_of
+from megatron.config.model import ModelConfig
+from megatron.config.parsing import Parser
+
+S = TypeVar("S", bound=Section)
+Row = tuple[str, str, str]  # what differs, the checkpoint's value, and the job's
+
+# Only the person who types it may allow code to run. It is neither stored nor read from a file.
+_CONSENT = "trust_remote_code"
+# How a model is trained or computed, and not what function it is. A job keeps its own values.
+RECIPE = {
+    "attention_backend",
+    "attention_dropout",
+    "hidden_dropout",
+    "init_method_std",
+    "embedding_init_method_std",
+    "make_vocab_size_divisible_by",
+    "mtp_loss_scaling_factor",
+    "moe_router_load_balancing_type",
+    "moe_aux_loss_coeff",
+    "moe_z_loss_coeff",
+    "moe_router_bias_update_rate",
+    "moe_router_dtype",
+    "moe_input_jitter_eps",
+    "moe_expert_capacity_factor",
+    "moe_token_drop_policy",
+}
+# What fine-tuning may change on purpose, as when it lengthens the context.
+TUNABLE = {
+    "--rotary-base",
+    "--rotary-seq-len-interpolation-factor",
+    "--use-rope-scaling",
+    "--rope-scaling-factor",
+    "--rope-type",
+    "--rotary-scaling-factor",
+    "--mscale",
+    "--mscale-all-dim",
+    "--window-size",
+    "--norm-epsilon",
+    "--no-bias-gelu-fusion",
+    "--moe-router-topk",
+    "--moe-router-num-groups",
+    "--moe-router-group-topk",
+}
+
+
+def values_of(section: Section) -> dict[str, Any]:
+    fields = [flag.field for flag in flags_of(type(section)) if flag.field != _CONSENT]
+    return {field: getattr(section, field) for field in fields}
+
+
+def words_of(section: type[Section], values: Mapping[str, Any]) -> list[str]:
+    """The command line that gives these values."""
+    words = []
+    for flag in flags_of(section):
+        value = None if flag.field == _CONSENT else values.get(flag.field)
+        if value is None or (value == flag.default and (flag.kind is bool or not value)):
+            continue
+        if flag.kind is bool:
+            words += [flag.name]
+        elif flag.field == "window_size":
+            words += [flag.name, f"{value},0"]
+        elif flag.nargs:
+            words += [flag.name, *map(str, value if isinstance(value, list | tuple) else [value])]
+        else:
+            words += [flag.name, str(list(value) if isinstance(value, tuple) else value)]
+    return words
+
+
+def section_from(section: type[S], values: Mapping[str, Any], path: Path) -> S:
+    """Build a section from a file's values, with the checks that typed flags get."""
+    parsed = Parser("megatron pretrain", "", [section]).read(words_of(section, values))
+    if parsed.problems:
+        problems = "\n".join(f"  {problem}" for problem in parsed.problems)
+        raise UsageError(f"Keel cannot build what {path} describes. As flags:\n{problems}")
+    return parsed[section]
+
+
+def _function(model: ModelConfig) -> dict[str, Any]:
+    """By flag, the values that decide what the model computes. Those not in use are left out."""
+    values = values_of(model) | {
+        "num_query_groups": model.kv_heads,
+        "add_qkv_bias": model.add_qkv_bias or model.add_bias_linear,
+        "bias_gelu_fusion": model.activation != "gelu",
+        "moe_layer_freq": [int(model.has_experts(n)) for n in range(model.num_layers)],
+    }
+    unused = ["group_query_attention", "use_rotary", "openai_gelu", *RECIPE]
+    del values["position_embedding"]
+    for in_use, prefixes in (
+        (model.position_embedding_type == "learned_absolute", ["max_position_embeddings"]),
+        (model.rotary_width, ["rotary_", "rope_", "use_rope_scaling"]),
+        (model.use_rope_scaling, ["rope_scaling_factor"]),
+        (model.rope_type == "yarn", ["mscale", "rotary_scaling_factor"]),
+        (model.multi_latent_attention, ["q_lora", "kv_lora", "qk_head", "qk_pos", "v_head"]),
+        (not model.multi_latent_attention, ["kv_channels", "position_embedding_type"]),
+        (model.num_experts, ["moe_"]),
+        (not all(values["moe_layer_freq"]), ["ffn_hidden_size"]),
+    ):
+        if not in_use:
+            unused += prefixes
+    return {
+        flag.name: values[flag.field] != flag.default if flag.kind is bool else values[flag.field]
+        for flag in flags_of(ModelConfig)
+        if flag.field in values and not flag.field.startswith(tuple(unused))
+    }
+
+
+def model_differences(stored: ModelConfig, wanted: ModelConfig) -> list[Row]:
+    return differences(_function(stored), _function(wanted))
+
+
+def differences(
+    stored: Mapping[str, Any], wanted: Mapping[str, Any], ignored: Collection[str] = ()
+) -> list[Row]:
+    """The rows of the names that both have."""
+
+    def shown(value: Any) -> str:
+        if isinstance(value, bool) or value is None:
+            return "given" if value else "not given"
+        return str(value)
+
+    return [
+        (name, shown(stored[name]), shown(value))
+        for name, value in wanted.items()
+        if name in stored and name not in ignored and stored[name] != value
+    ]
+
+
+def table(rows: Iterable[Sequence[str]], most: int = 30) -> str:
+    lines = [("", "checkpoint", "this job"), *rows]
+    widths = [max(len(line[column]) for line in lines[: most + 1]) for column in range(3)]
+    text = [
+        "    " + "   ".join(map(str.ljust, line, widths)).rstrip() for line in lines[: most + 1]
+    ]
+    return "\n".join(text + [f"    and {len(lines) - len(text)} more"] * (len(lines) > len(text)))
