@@ -1,1 +1,6 @@
 """Native kernels, their twins, and the loader that chooses between them."""
+
+from megatron.fused_kernels.loader import load_kernels
+from megatron.fused_kernels.registry import Kernel, native, python_module, register, twins_only
+
+__all__ = ["Kernel", "load_kernels", "native", "python_module", "register", "twins_only"]

@@ -16,9 +16,10 @@ class Library:
     `last` is the `cudaStream_t` to launch on, or on the CPU the `int64_t` number of threads.
     """
 
-    def __init__(self, path: Path, kind: str) -> None:
-        self.path, self.kind = path, kind
-        self._handle = ctypes.CDLL(str(path))
+    def __init__(self, name: str, kind: str, path: Path | None) -> None:
+        """`path` is None for a kernel with no sources, which has nothing to call."""
+        self.name, self.kind = name, kind
+        self._handle = path and ctypes.CDLL(str(path))
 
     def call(self, symbol: str, *arguments: Tensor | float | None) -> None:
         """Pass tensors and None as pointers, ints and bools as `int64_t`, floats as `double`.
@@ -46,5 +47,5 @@ class Library:
             code = "CUDA error" if self.kind == "cuda" else "status"
             raise RunError(
                 f"The kernel function {symbol} returned {code} {status}. To train without it, "
-                f"add --disable-kernels {self.path.stem}."
+                f"add --disable-kernels {self.name}."
             )

@@ -30,7 +30,8 @@ class Kernel:
 
     `sources` has one file for each kind: "cuda" and "cpu" are libraries of C functions, and
     "python" is a pybind11 module, `PYBIND11_MODULE(name, m)`. `#include "..."` is looked up
-    beside the including file, then in `CSRC`. `flags` adds compiler flags for a kind.
+    beside the including file, then in `CSRC`. `flags` adds compiler flags for a kind. With no
+    sources, the kernel is a CUDA-only path through PyTorch, which is still checked before use.
 
     `check(device)` runs the op, and again under `twins_only()`, forward and backward, and raises
     if they disagree. It runs in a child process that imports the module which defines it.
@@ -55,6 +56,8 @@ class Kernel:
 
     def kind_for(self, device_type: str) -> str | None:
         """The key of the source that serves a job on this type of device."""
+        if not self.sources:
+            return "cuda" if device_type == "cuda" else None
         return next((kind for kind in (device_type, "python") if kind in self.sources), None)
 
 

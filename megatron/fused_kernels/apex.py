@@ -1,0 +1,164 @@
+"""NVIDIA apex as a provider: finding it without importing it, and the ops' arguments in its terms.
+
+Each adapter takes its op's own arguments, and returns None for an input that apex cannot take.
+"""
+
+import importlib
+import importlib.util
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.fused_kernels.failure import Unavailable
+from megatron.fused_kernels.fingerprint import checksum, digest
+
+DEVICE_TYPES = ("cuda",)
+_HALF = (torch.float16, torch.bfloat16)
+_CAUSAL, _MASKED = "scaled_upper_triang_masked_softmax_cuda", "scaled_masked_softmax_cuda"
+_INSTALL = "Build it from NVIDIA's repository with APEX_CPP_EXT=1 APEX_CUDA_EXT=1."
+
+
+def serves(name: str, device_type: str) -> bool:
+    return name in ADAPTERS and device_type in DEVICE_TYPES
+
+
+def identity(name: str) -> str:
+    """Changes whenever apex is rebuilt. Raises Unavailable if apex cannot serve this kernel."""
+    # Importing proves nothing: a Python-only apex passes, and PyPI's unrelated one dies in it.
+    package = importlib.util.find_spec("apex")
+    if package is None or package.origin is None:
+        raise Unavailable("apex is not installed", _INSTALL)
+    folder = Path(package.origin).parent
+    if not all((folder / part).is_dir() for part in ("normalization", "multi_tensor_apply")):
+        raise Unavailable(
+            "the installed apex is PyPI's unrelated web toolkit, not NVIDIA's",
+            f"Run `pip uninstall apex`. {_INSTALL}",
+        )
+    builds = []
+    for module in ADAPTERS[name][1]:
+        found = importlib.util.find_spec(module)
+        if found is None or found.origin is None:
+            raise Unavailable(f"apex is a Python-only install, without {module}", _INSTALL)
+        status = os.stat(found.origin)  # these run to hundreds of megabytes: too slow to hash
+        builds.append((module, status.st_size, status.st_mtime_ns))
+    return digest([builds, checksum(Path(__file__).read_bytes())])
+
+
+def adapter(name: str) -> Callable[..., Any]:
+    function, modules = ADAPTERS[name]
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except Exception as error:  # usually built against another torch
+            cause = f"apex's {module} cannot be imported ({error})"
+            raise Unavailable(cause, _INSTALL) from None
+    return function
+
+
+def _norm(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, *, rms: bool, zero_centered: bool
+) -> Tensor | None:
+    if x.dtype not in (torch.float32, *_HALF) or weight.dtype != x.dtype or x.numel() == 0:
+        return None
+    norms = importlib.import_module("apex.normalization.fused_layer_norm")
+    if zero_centered:
+        if x.dtype != torch.float32:  # 1 + weight would round away the small weights
+            return None
+        weight = weight + 1
+    if rms:
+        normed = norms.fused_rms_norm_affine(x, weight, weight.shape, eps)
+        return normed if bias is None else normed + bias
+    bias = torch.zeros_like(weight) if bias is None else bias
+    return norms.fused_layer_norm_affine(x, weight, bias, weight.shape, eps)
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+        ctx.module = importlib.import_module(_CAUSAL if mask is None else _MASKED)
+        ctx.scale = scale
+        output = ctx.module.forward(*([scores] if mask is None else [scores, mask]), scale)
+        ctx.save_for_backward(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        gradient = gradient.clone(memory_format=torch.contiguous_format)  # apex overwrites it
+        return ctx.module.backward(gradient, ctx.saved_tensors[0], ctx.scale), None, None
+
+
+def _masked_softmax(
+    scores: Tensor, scale: float, mask: Tensor | None, causal: bool
+) -> Tensor | None:
+    """scores: [b, n, sq, sk]. apex gives wrong numbers, silently, for sizes off its blocks."""
+    b, n, sq, sk = scores.shape
+    if scores.dtype not in _HALF or not 16 < sk <= 16384 or sq % 4 or sk % 4 or not b * n * sq:
+        return None
+    rows_per_block = 8 if sk <= 128 else 4
+    scores = scores.contiguous()
+    if causal and mask is None and sq == sk and b * n % rows_per_block == 0:
+        return _Softmax.apply(scores.view(b * n, sq, sk), None, scale).view_as(scores)
+    if sk > 4096 or sq % rows_per_block:
+        return None
+    hidden = torch.zeros(1, 1, sq, sk, dtype=torch.bool, device=scores.device)
+    if causal:
+        hidden = torch.ones_like(hidden).triu(sk - sq + 1)
+    if mask is not None:
+        hidden = hidden | mask
+    if hidden.shape[1] != 1:
+        return None
+    output = _Softmax.apply(scores, hidden.contiguous(), scale)
+    # Older builds spread a fully hidden row evenly; the op gives zeros.
+    return output if mask is None else output.masked_fill(hidden, 0)
+
+
+def _weight_gradient(main_grad: Tensor, grad_output: Tensor, input: Tensor) -> Tensor | None:
+    supported = input.dtype in (torch.float32, *_HALF) and input.dtype == grad_output.dtype
+    if not supported or not main_grad.is_contiguous() or input.numel() == 0:
+        return None
+    module = importlib.import_module("fused_weight_gradient_mlp_cuda")
+    module.wgrad_gemm_accum_fp32(input.contiguous(), grad_output.contiguous(), main_grad)
+    return main_grad
+
+
+def _adam(
+    master: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    weights: Tensor | None,
+    scalars: Tensor,
+    beta1: float,
+    beta2: float,
+    eps: float,
+) -> Tensor | None:
+    """Calls the kernel behind FusedAdam(capturable=True), which reads its scalars on the device."""
+    state = (master, exp_avg, exp_avg_sq)
+    if not 0 < master.numel() < 2**31 or not all(tensor.is_contiguous() for tensor in state):
+        return None
+    lr, decay, step, multiplier, skip = scalars.split(1)
+    skipped = skip != 0
+    # apex takes the decay as a host number, which a CUDA graph would freeze.
+    master.mul_(torch.where(skipped, 1.0, 1 - lr * decay))
+    tensors = [[grad.clone()], [master], [exp_avg], [exp_avg_sq]]  # it overwrites the gradient
+    chunk, decoupled, bias_correction = 65536, 1, 1
+    importlib.import_module("amp_C").multi_tensor_adam_capturable(
+        *(chunk, skipped.int(), tensors, lr, beta1, beta2, eps, step.int()),
+        *(decoupled, bias_correction, 0.0, multiplier),
+    )
+    if weights is not None:
+        weights.copy_(torch.where(skipped, weights, master.to(weights.dtype)))
+    return master
+
+
+# By kernel: the adapter, and the compiled modules that it needs.
+ADAPTERS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
+    "norm": (_norm, ("fused_layer_norm_cuda",)),
+    "masked_softmax": (_masked_softmax, (_CAUSAL, _MASKED)),
+    "weight_gradient": (_weight_gradient, ("fused_weight_gradient_mlp_cuda",)),
+    "adam": (_adam, ("amp_C",)),
+}

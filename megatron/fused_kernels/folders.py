@@ -1,0 +1,110 @@
+"""Where kernels may be kept and loaded from, and whether another user could write there."""
+
+import contextlib
+import grp
+import os
+import pwd
+import shutil
+import stat
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+_SCRATCH_PREFIX = "megatron-kernels-scratch-"
+_SPARE_BYTES = 64 << 20
+
+
+def default_cache() -> Path | None:
+    """None if the user has no home folder."""
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(base):
+        home = os.path.expanduser("~")
+        if not os.path.isabs(home) or not os.path.isdir(home):
+            return None
+        base = os.path.join(home, ".cache")
+    return Path(base, "megatron", "kernels")
+
+
+def temporary_folders() -> list[Path]:
+    """This host's folders for temporary files, those with room and without noexec first."""
+    named = (os.environ.get(name) for name in ("TMPDIR", "XDG_RUNTIME_DIR"))
+    usable = {}
+    for folder in filter(None, (next(named), "/tmp", next(named), "/var/tmp", "/dev/shm")):
+        with contextlib.suppress(OSError):
+            if os.access(folder, os.W_OK):
+                disk = os.statvfs(folder)
+                noexec = bool(disk.f_flag & getattr(os, "ST_NOEXEC", 0))
+                usable[Path(folder).absolute()] = (
+                    disk.f_bavail * disk.f_frsize < _SPARE_BYTES,
+                    noexec,
+                )
+    return sorted(usable, key=usable.__getitem__)
+
+
+@contextlib.contextmanager
+def scratch_folder(last_resort: Path | None) -> Iterator[Path]:
+    """A folder of this process's own, for builds and for the copies that ranks load.
+
+    Loading a copy keeps a running job safe from whatever later happens to the cache: on a network
+    file system, removing a library that another host has mapped crashes that host's processes.
+    """
+    for parent in filter(None, (*temporary_folders(), last_resort)):
+        try:
+            folder = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
+        except OSError:
+            continue
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+        return
+    raise OSError("no folder for temporary files can be written")
+
+
+def sweep_scratch(scratch: Path) -> None:
+    sweep(scratch.parent.glob(_SCRATCH_PREFIX + "*"))
+
+
+def sweep(leftovers: Iterable[Path]) -> None:
+    """Remove what this user's killed jobs left more than a day ago."""
+    with contextlib.suppress(OSError):
+        for path in leftovers:
+            status = path.lstat()
+            if status.st_uid == os.geteuid() and time.time() - status.st_mtime > 86400:
+                remove(path)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def open_to_others(path: Path) -> str | None:
+    """How another user could have put a file at `path`, if one could."""
+    real = Path(os.path.realpath(path))
+    for part in dict.fromkeys((real, *real.parents, *path.parents)):
+        try:
+            status = part.stat()
+        except OSError:
+            continue
+        if status.st_uid not in (0, os.geteuid()):
+            return f"{part} belongs to another user"
+        # In a sticky folder such as /tmp, nobody can replace what this user has made.
+        if status.st_mode & stat.S_ISVTX and part != real:
+            continue
+        shared_group = status.st_mode & stat.S_IWGRP and not _is_own_group(status.st_gid)
+        if shared_group or status.st_mode & stat.S_IWOTH:
+            return f"other users can write to {part}"
+    return None
+
+
+def _is_own_group(gid: int) -> bool:
+    """Many systems give each user a group of the same name, and a umask of 002."""
+    try:
+        group, user = grp.getgrgid(gid), pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return False
+    return group.gr_name == user and set(group.gr_mem) <= {user}

@@ -1,0 +1,133 @@
+"""What this machine can run: its CPU, its C library and its GPUs."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import platform
+import re
+from dataclasses import dataclass
+
+import torch
+
+from megatron.config.errors import UsageError
+
+_AVX2 = ("avx2", "fma", "f16c")
+# Ascending. Named levels rather than -march=native, so that an entry says where it can run.
+CPU_LEVELS = {
+    "baseline": (),
+    "avx2": _AVX2,
+    "avx512": (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+}
+_FAMILIES = {"ampere": "8.0 8.6+PTX", "ada": "8.9+PTX", "hopper": "9.0+PTX"}
+_FAMILIES["blackwell"] = "10.0 12.0+PTX"
+
+
+@dataclass(frozen=True)
+class Device:
+    """One rank's device, as another process on its node can find it."""
+
+    type: str
+    model: str
+    capability: str = ""
+    driver: int = 0  # the newest CUDA that the driver runs, as 12080 for 12.8; 0 if unknown
+    index: int = 0
+    visible: str | None = None  # CUDA_VISIBLE_DEVICES, which `index` counts in
+
+
+def describe(device: torch.device) -> Device:
+    if device.type != "cuda":
+        return Device(device.type, f"{_processor().get('model name', '')} {cpu_level()}")
+    index = torch.cuda.current_device() if device.index is None else device.index
+    gpu = torch.cuda.get_device_properties(index)
+    driver = ctypes.c_int(0)
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(driver))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return Device("cuda", gpu.name, f"{gpu.major}.{gpu.minor}", driver.value, index, visible)
+
+
+@functools.cache
+def _processor() -> dict[str, str]:
+    facts = {}
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if not line.strip():
+                break
+            key, _, value = line.partition(":")
+            facts[key.strip()] = value.strip()
+    return facts
+
+
+def cpu_level() -> str:
+    features = set(_processor().get("flags", "").split())
+    return [level for level, needs in CPU_LEVELS.items() if features.issuperset(needs)][-1]
+
+
+@functools.cache
+def libc() -> str:
+    return " ".join(platform.libc_ver()).strip()
+
+
+def machine() -> str:
+    return f"{platform.system()} {platform.machine()}"
+
+
+def numbers(version: str) -> tuple[int, ...]:
+    """(9, 0) for "9.0a+PTX", and (2, 36) for "glibc 2.36"."""
+    return tuple(map(int, re.findall(r"\d+", version)))
+
+
+def parse_architectures(text: str, origin: str) -> tuple[str, ...]:
+    """Read a list in the syntax of TORCH_CUDA_ARCH_LIST, where commas may separate too."""
+    found = set()
+    for word in re.findall(r"[^\s,;]+", text):
+        if family := _FAMILIES.get(word.lower()):
+            found.update(family.split())
+        elif match := re.fullmatch(r"(?:sm_)?([1-9][0-9]?)\.?([0-9])([af]?(?:\+PTX)?)", word):
+            found.add("{}.{}{}".format(*match.groups()))
+        else:
+            raise UsageError(f"{origin}: {word!r} is not a GPU architecture. Write 8.0,9.0+PTX.")
+    return in_order(found)
+
+
+def in_order(architectures: set[str]) -> tuple[str, ...]:
+    return tuple(sorted(architectures, key=lambda name: (numbers(name), name)))
+
+
+def runs_on(architecture: str, capability: str) -> bool:
+    """Whether code built for `architecture` runs on a GPU of this compute capability."""
+    built, gpu = numbers(architecture), numbers(capability)
+    if "a" in architecture:
+        return built == gpu
+    portable = architecture.endswith("+PTX") and "f" not in architecture
+    return built <= gpu and (portable or built[0] == gpu[0])
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where the kernels must run."""
+
+    device_type: str
+    cpu: str
+    gpus: tuple[str, ...] = ()  # architectures that must be served
+    wishes: tuple[str, ...] = ()  # more of them, built as far as nvcc can
+    driver: int = 0
+
+    @classmethod
+    def of(cls, devices: list[Device]) -> "Target":
+        """For the devices of one node."""
+        first = devices[0]
+        if first.type != "cuda":
+            return cls(first.type, cpu_level())
+        gpus = in_order({device.capability for device in devices})
+        return cls("cuda", cpu_level(), gpus, listed_architectures(), first.driver)
+
+
+def listed_architectures() -> tuple[str, ...]:
+    """TORCH_CUDA_ARCH_LIST, less what the kernels do not support. Images list many old GPUs."""
+    words = re.findall(r"[^\s,;]+", os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+    old = ("kepler", "maxwell", "pascal", "volta", "turing")
+    text = " ".join(word for word in words if not word.lower().startswith(old))
+    listed = parse_architectures(text, "TORCH_CUDA_ARCH_LIST")
+    return tuple(name for name in listed if numbers(name) >= (8, 0))

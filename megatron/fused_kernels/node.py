@@ -1,0 +1,117 @@
+"""Local rank 0's share of loading: for each kernel, a provider that has passed its self-check."""
+
+import contextlib
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from megatron.fused_kernels import apex, host, selfcheck
+from megatron.fused_kernels.cache import Cache
+from megatron.fused_kernels.failure import Unavailable
+from megatron.fused_kernels.fingerprint import Sources, checksum, digest, read_sources
+from megatron.fused_kernels.host import Device, Target
+from megatron.fused_kernels.offer import Offer
+from megatron.fused_kernels.registry import Kernel
+from megatron.fused_kernels.supply import Binary, Supplier
+
+Offers = dict[str, Offer | Unavailable]
+
+
+class Node:
+    def __init__(self, devices: list[Device], cache: Cache, scratch: Path, timeout: float) -> None:
+        self.devices = list({device.model: device for device in reversed(devices)}.values())
+        self.cache, self.scratch, self.timeout = cache, scratch, timeout
+        self.target = Target.of(devices)
+        self.supplier = Supplier(cache, self.target, scratch, timeout)
+        # By checksum, and only for this job: a check can also fail because the GPU was full.
+        self._rejected: dict[str, Unavailable] = {}
+
+    def offer_native(self, kernels: Sequence[Kernel]) -> Offers:
+        """Each kernel's prebuilt, cached and fresh libraries in turn, until one passes."""
+        results: Offers = {}
+        pending: dict[str, Sources] = {}
+        batch: list[Offer] = []
+        for kernel in kernels:
+            kind = kernel.kind_for(self.target.device_type)
+            assert kind is not None
+            if not kernel.sources:
+                batch.append(Offer(kernel.name, kind, "through PyTorch, with nothing to build"))
+                continue
+            try:
+                pending[kernel.name] = read_sources(kernel, kind)
+            except Unavailable as failure:
+                results[kernel.name] = failure
+        stored = {name: self.supplier.stored(sources) for name, sources in pending.items()}
+        while pending or batch:
+            missing = []
+            for name, sources in pending.items():
+                if binary := next(stored[name], None):
+                    batch.append(self._offer(sources, binary))
+                else:
+                    missing.append(sources)
+            for name, outcome in self.supplier.build(missing, self._rejected).items():
+                sources = pending.pop(name)
+                if isinstance(outcome, Binary):
+                    batch.append(self._offer(sources, outcome))
+                else:  # a failed self-check says more than "no compiler"
+                    results.setdefault(name, outcome)
+            results |= self._checked(batch)
+            pending = {n: s for n, s in pending.items() if not isinstance(results[n], Offer)}
+            batch = []
+        return results
+
+    def offer_apex(self, kernels: Sequence[Kernel]) -> Offers:
+        results: Offers = {}
+        batch = []
+        for name in (kernel.name for kernel in kernels):
+            try:
+                kind = f"apex:{self.target.device_type}"
+                batch.append(Offer(name, kind, "passed its self-check", apex.identity(name)))
+            except Unavailable as failure:
+                results[name] = failure
+        return results | self._checked(batch)
+
+    def has_passed(self, offer: Offer) -> bool:
+        keys = (digest(_check_facts(offer, device)) for device in self.devices)
+        return all(self.cache.has_passed(offer.name, key) for key in keys)
+
+    def _offer(self, sources: Sources, binary: Binary) -> Offer:
+        identity = checksum(binary.data)
+        copy = self.scratch / f"{sources.name}-{identity[:12]}.so"
+        paths = [str(binary.stored_at)] if binary.stored_at else []
+        with contextlib.suppress(OSError):
+            copy.write_bytes(binary.data)
+            paths.insert(0, str(copy))
+        return Offer(sources.name, sources.kind, binary.origin, identity, tuple(paths))
+
+    def _checked(self, batch: list[Offer]) -> Offers:
+        results: Offers = {offer.name: self._rejected.get(offer.identity, offer) for offer in batch}
+        for device in self.devices:
+            standing = [offer for offer in batch if results[offer.name] is offer]
+            facts = {offer.name: _check_facts(offer, device) for offer in standing}
+            new = [o for o in standing if not self.cache.has_passed(o.name, digest(facts[o.name]))]
+            failures = selfcheck.check(new, device, self.scratch, self.timeout) if new else {}
+            for offer in new:
+                if offer.name in failures:
+                    results[offer.name] = failures[offer.name]
+                    if offer.paths:
+                        self._rejected[offer.identity] = failures[offer.name]
+                else:
+                    self.cache.record_pass(offer.name, digest(facts[offer.name]), facts[offer.name])
+        return results
+
+
+def _check_facts(offer: Offer, device: Device) -> dict[str, object]:
+    """What a passed self-check depends on."""
+    _, file = selfcheck.defining_module(offer.name)
+    op = ""
+    with contextlib.suppress(OSError):
+        op = checksum(Path(file or "").read_bytes())
+    return {
+        "provider": [offer.kind, offer.identity],
+        "op": op,
+        "device": [device.model, device.capability, device.driver],
+        "software": [torch.__version__, platform.python_version(), host.libc()],
+    }
