@@ -1,1 +1,30 @@
-"""Token files, samples, blends and loaders."""
+"""Datasets, sample order and loaders."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megatron.data.build import build_datasets
+    from megatron.data.checks import check_data_plan, describe_data
+    from megatron.data.indexed import IndexedDataset, IndexedDatasetBuilder
+    from megatron.data.loader import Loader, build_loader
+
+__all__ = [
+    "IndexedDataset",
+    "IndexedDatasetBuilder",
+    "Loader",
+    "build_datasets",
+    "build_loader",
+    "check_data_plan",
+    "describe_data",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on demand, since preprocessing lives in this package and does without torch.
+    if name in __all__:
+        for module in ("indexed", "build", "checks", "loader"):
+            found = getattr(importlib.import_module(f"{__name__}.{module}"), name, None)
+            if found is not None:
+                return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

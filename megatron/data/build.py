@@ -1,0 +1,166 @@
+"""Building the three datasets of a job: the plan, the stored indices, then the datasets."""
+
+import contextlib
+import dataclasses
+import functools
+import resource
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from megatron.config.data import DataConfig
+from megatron.config.errors import UsageError
+from megatron.data import cache
+from megatron.data.blends import split_of
+from megatron.data.dataset import GPTDataset
+from megatron.data.fim import FillInTheMiddle
+from megatron.data.indexed import IndexedDataset
+from megatron.data.mock import MockDocuments
+from megatron.data.order import Mix, Order
+from megatron.data.plan import Documents, Part, plan_parts
+from megatron.data.survey import check_tokenizer, survey
+from megatron.runtime import console
+from megatron.runtime.job import Job
+from megatron.runtime.progress import Phase, phase
+from megatron.tokenizer import Tokenizer
+
+# Indices with less work than this build in a blink, so they are stored only on request.
+_WORTH_STORING = 300_000
+
+
+def build_datasets(
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    sample_counts: Sequence[int],
+    seed: int,
+    job: Job | None = None,
+) -> tuple[GPTDataset | None, GPTDataset | None, GPTDataset | None]:
+    """The training, validation and test sets, for this many samples of each. All ranks call it."""
+    job = job or Job()
+    if config.dataloader_type == "external":
+        raise UsageError(
+            "--dataloader-type external is for a custom datasets provider that returns iterables "
+            "of batches. For .bin and .idx files or --mock-data, use single or cyclic."
+        )
+    if config.split is not None and split_of(config) is None:
+        console.warn("--split has no effect: the datasets of each part are used whole.")
+    fim = FillInTheMiddle(config, tokenizer) if config.fim_share else None
+    if fim and not config.fim_data:
+        console.warn("--fim-rate turns fill-in-the-middle on. Megatron-LM also needs --fim-data.")
+    _allow_many_files()
+    documents = functools.cache(functools.partial(_open, config, tokenizer))
+
+    @functools.cache
+    def prepare() -> list[dict | None]:
+        parts = _with_folders(config, _plan(config, tokenizer, sample_counts, seed))
+        _store_indices(config, tokenizer, [part for part in parts if part])
+        return [part and dataclasses.asdict(part) for part in parts]
+
+    # Rank 0 goes first, so nodes that share its cache find their indices ready.
+    if job.world_size > job.local_world_size:
+        job.lead("building sample indices", lambda: bool(prepare()))
+    planned = job.lead("building sample indices", prepare, scope="node")
+    train, valid, test = (
+        GPTDataset(Part.from_json(part), documents, config, tokenizer, fim) if part else None
+        for part in planned
+    )
+    for dataset in (train, valid, test):
+        if dataset is not None:
+            console.say("\n".join(dataset.part.describe(most=8)))
+    return train, valid, test
+
+
+def _open(config: DataConfig, tokenizer: Tokenizer, prefix: str | None) -> Documents:
+    if prefix is None:
+        return MockDocuments(tokenizer.vocab_size, tokenizer.eod)
+    return IndexedDataset(prefix, mmap=config.mmap_bin_files)
+
+
+def _folder(config: DataConfig, prefix: str | None) -> Path:
+    return Path(config.data_cache_path or cache.default_folder(prefix))
+
+
+def _plan(
+    config: DataConfig, tokenizer: Tokenizer, sample_counts: Sequence[int], seed: int
+) -> list[Part | None]:
+    def opener(prefix: str | None, progress: Phase) -> tuple[Documents, str, str]:
+        if prefix is None:
+            mock = MockDocuments(tokenizer.vocab_size, tokenizer.eod)
+            return mock, cache.digest_of(mock.sequence_lengths.tolist()), "mock"
+        dataset = IndexedDataset(prefix, mmap=False)
+        if len(dataset) >= 2**31:
+            raise UsageError(f"{prefix} has 2^31 sequences or more. Make it several datasets.")
+        found = survey(dataset, _folder(config, prefix), progress)
+        check_tokenizer(dataset, found, tokenizer, config)
+        return dataset, found.lengths_digest, found.tokens_digest
+
+    return plan_parts(config, sample_counts, seed, opener)
+
+
+def _with_folders(config: DataConfig, parts: list[Part | None]) -> list[Part | None]:
+    """The same plan, with a folder for each index that is to be stored."""
+
+    def placed(part: Part) -> Part:
+        work = sum(member.order.work for member in part.members)
+        if config.data_cache_path is None and work < _WORTH_STORING:
+            return part
+        members = [
+            dataclasses.replace(member, folder=str(_folder(config, member.prefix)))
+            for member in part.members
+        ]
+        return dataclasses.replace(part, members=members, folder=members[0].folder)
+
+    return [part and placed(part) for part in parts]
+
+
+def _store_indices(config: DataConfig, tokenizer: Tokenizer, parts: list[Part]) -> None:
+    wanted: dict[Path, tuple[str, Order | Mix, str | None]] = {}
+    for part in parts:
+        entries = [(m.folder, m.order, m.prefix) for m in part.members]
+        for folder, order, prefix in [*entries, (part.folder, part.mix, None)]:
+            if folder is not None and order is not None:
+                wanted[cache.index_path(folder, order)] = folder, order, prefix
+
+    def ensure(folder: str, order: Order | Mix, prefix: str | None) -> bool:
+        if cache.load(folder, order) is not None:
+            building.advance(order.work)
+            return False
+        try:
+            if isinstance(order, Mix):
+                arrays = order.build(building)
+            else:
+                arrays = order.build(_open(config, tokenizer, prefix).sequence_lengths, building)
+            cache.store(folder, order, arrays, building)
+        except MemoryError:
+            raise UsageError(
+                f"The index of {order.samples:,} samples of {prefix or 'the data'} does not fit in "
+                "memory. Check the length of the run, or use fewer --num-dataset-builder-threads."
+            ) from None
+        except OSError as error:
+            raise UsageError(
+                f"Sample indices cannot be written to {folder}: {error.strerror}. "
+                "Give a --data-cache-path that can be written and has room."
+            ) from None
+        return True
+
+    work = sum(order.work for _, order, _ in wanted.values())
+    with phase("building sample indices", work) as building:
+        built = sum(_on_threads(config.num_dataset_builder_threads, ensure, list(wanted.values())))
+    if wanted:
+        folders = {folder for folder, _, _ in wanted.values()}
+        where = folders.pop() if len(folders) == 1 else f"{len(folders):,} cache folders"
+        console.say(f"sample indices: {built:,} built, {len(wanted) - built:,} found, in {where}")
+
+
+def _on_threads(threads: int, work: Callable[..., bool], tasks: list[tuple]) -> list[bool]:
+    if threads == 1:
+        return [work(*task) for task in tasks]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(lambda task: work(*task), tasks))
+
+
+def _allow_many_files() -> None:
+    """Each mapped file keeps a descriptor, and the usual limit of 1,024 is 340 datasets."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

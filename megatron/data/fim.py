@@ -1,0 +1,80 @@
+"""Fill-in-the-middle: a document is cut in three, and its middle is moved to the end."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from megatron.config.data import DataConfig
+from megatron.config.errors import UsageError
+from megatron.tokenizer import Tokenizer
+from megatron.tokenizer.null import NullTokenizer
+
+
+class FillInTheMiddle:
+    """Rearranges the documents in a window of tokens, and keeps the window's length."""
+
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
+        self._config, self._tokenizer = config, tokenizer
+        fields = ["prefix_token", "middle_token", "suffix_token", "pad_token", "eod_token"]
+        ids, problems = [], []
+        for field in [*fields, "split_sample"]:
+            piece = getattr(config, f"fim_{field}")
+            ids.append(None if piece is None else tokenizer.id_of(piece))
+            if piece is not None and ids[-1] is None:
+                problems.append(f"--fim-{field.replace('_', '-')} {piece}")
+        if problems:
+            raise UsageError(
+                f"Fill-in-the-middle needs tokens that {tokenizer.name} lacks: "
+                f"{', '.join(problems)}. Give those flags tokens of its vocabulary, or remove "
+                "--fim-data and --fim-rate."
+            )
+        self._prefix, self._middle, self._suffix, self._pad = (int(i or 0) for i in ids[:4])
+        self._eod = tokenizer.eod if ids[4] is None else ids[4]
+        self._divider = ids[5]
+
+    def __call__(self, window: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        ids = _each(window.tolist(), self._eod, lambda document: self._document(document, random))
+        return np.array(ids[: len(window)] + [self._pad] * (len(window) - len(ids)), np.int64)
+
+    def _document(self, ids: list[int], random: np.random.Generator) -> list[int]:
+        if random.random() >= self._config.fim_share:
+            return ids
+        if self._divider is None or self._divider not in ids:
+            return self._rearranged(ids, random)
+        rate = self._config.fim_fragment_rate
+        return _each(
+            ids,
+            self._divider,
+            lambda part: self._rearranged(part, random) if random.random() < rate else part,
+        )
+
+    def _rearranged(self, ids: list[int], random: np.random.Generator) -> list[int]:
+        tokenizer = self._tokenizer
+        lead = ids[:1] if ids[0] == tokenizer.bos else []
+        body = ids[len(lead) :]
+        text = tokenizer.detokenize(body)
+        if self._config.fim_no_prefix is not None and text.startswith(self._config.fim_no_prefix):
+            return ids
+        # Cuts fall between characters, so that the model learns to finish half a token. Where
+        # text cannot stand for the ids, as when a window ends inside a character, they fall
+        # between tokens.
+        if isinstance(tokenizer, NullTokenizer) or "\ufffd" in text:
+            low, high = sorted(random.integers(len(body) + 1, size=2))
+            prefix, middle, suffix = body[:low], body[low:high], body[high:]
+        else:
+            low, high = sorted(random.integers(len(text) + 1, size=2))
+            parts = text[:low], text[low:high], text[high:]
+            prefix, middle, suffix = map(tokenizer.tokenize_fragment, parts)
+        if random.random() < self._config.fim_spm_rate:
+            return [*lead, self._prefix, self._suffix, *suffix, self._middle, *prefix, *middle]
+        return [*lead, self._prefix, *prefix, self._suffix, *suffix, self._middle, *middle]
+
+
+def _each(ids: list[int], divider: int, change: Callable[[list[int]], list[int]]) -> list[int]:
+    """Apply `change` to each stretch between dividers that is not empty."""
+    changed, start = [], 0
+    for end in [*(place for place, token in enumerate(ids) if token == divider), len(ids)]:
+        changed += change(ids[start:end]) if end > start else []
+        changed += ids[end : end + 1]
+        start = end + 1
+    return changed

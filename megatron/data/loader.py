@@ -1,0 +1,142 @@
+"""Which samples each data-parallel rank takes, and the workers that read them."""
+
+import functools
+import itertools
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron.config.data import DataConfig
+from megatron.config.errors import UsageError
+from megatron.data.workers import Worker
+from megatron.runtime.progress import phase
+
+
+def micro_batches(
+    length: int, config: DataConfig, consumed: int, size: int, rank: int, ranks: int
+) -> Iterator[list[int]]:
+    """The item numbers in each micro-batch of one rank, once `consumed` samples have been used."""
+    round_size = size * ranks
+    if config.dataloader_type != "cyclic":
+        for start in range(consumed, length - round_size + 1, round_size):
+            yield list(range(start + rank * size, start + (rank + 1) * size))
+        return
+    usable = length - length % round_size
+    if not usable:
+        raise UsageError(
+            f"The cyclic loader has {length} samples, fewer than --micro-batch-size {size} x "
+            f"{ranks} data-parallel ranks. Use more data, or a smaller micro-batch."
+        )
+    first_epoch, skip = divmod(consumed, usable)
+    for epoch in itertools.count(first_epoch):
+        generator = torch.Generator().manual_seed(epoch)
+        if config.data_sharding:
+            block = usable // ranks
+            mine = torch.randperm(block, generator=generator)[skip // ranks :] + rank * block
+        else:
+            # Cut to `usable`, so that all ranks start the next epoch together.
+            order = torch.randperm(length // size * size, generator=generator)
+            mine = order[skip:][rank::ranks]
+        for start in range(0, (usable - skip) // round_size * size, size):
+            yield mine[start : start + size].tolist()
+        skip = 0
+
+
+class Loader(Iterator[Any]):
+    """Micro-batches on the host. Workers take turns, so their number never changes the order."""
+
+    def __init__(self, batches: Iterator[Any], workers: list[Worker], pin_memory: bool) -> None:
+        self._batches, self._workers, self._pin_memory = batches, workers, pin_memory
+
+    def __next__(self) -> Any:
+        return _to_tensors(next(self._batches), self._pin_memory)
+
+    def close(self) -> None:
+        self._batches = iter(())
+        for worker in self._workers:
+            worker.close()
+
+
+def build_loader(
+    dataset: Any,
+    config: DataConfig,
+    *,
+    consumed: int,
+    micro_batch_size: int,
+    data_rank: int,
+    data_size: int,
+    pin_memory: bool = False,
+    timeout: float = 600.0,
+) -> Loader:
+    """Serve dicts of [b, s] tensors. A worker that is silent for `timeout` seconds is an error."""
+    if config.dataloader_type == "external":
+        return Loader(iter(dataset), [], pin_memory=False)
+
+    def read(turn: int = 0, turns: int = 1) -> Iterator[Any]:
+        numbers = micro_batches(
+            len(dataset), config, consumed, micro_batch_size, data_rank, data_size
+        )
+        for batch in itertools.islice(numbers, turn, None, turns):
+            yield _collate([dataset[number] for number in batch])
+
+    def serve(turn: int, receive: Callable[[], Any], send: Callable[[Any], None]) -> None:
+        torch.set_num_threads(1)
+        # For a custom dataset that draws: workers differ, and ranks with the same data agree.
+        seed = hash((consumed, data_rank, turn)) % 2**32
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        for batch in read(turn, config.num_workers):
+            send(batch)
+        send(None)
+
+    workers = [
+        Worker(f"Data worker {turn}", functools.partial(serve, turn))
+        for turn in range(config.num_workers)
+    ]
+    return Loader(_in_turn(workers, timeout) if workers else read(), workers, pin_memory)
+
+
+def _in_turn(workers: list[Worker], timeout: float) -> Iterator[Any]:
+    for worker in itertools.cycle(workers):
+        if worker.results.poll(0.1):
+            batch = worker.receive("reading samples", timeout)
+        else:
+            with phase(f"waiting for data from worker pid {worker.pid}"):
+                batch = worker.receive("reading samples", timeout)
+        if batch is None:
+            return
+        yield batch
+
+
+def _collate(items: list[Any]) -> Any:
+    """Stack items as NumPy arrays, which cross a pipe without /dev/shm."""
+    first = items[0]
+    if isinstance(first, Mapping):
+        return {key: _collate([item[key] for item in items]) for key in first}
+    if isinstance(first, tuple | list):
+        return [_collate(list(column)) for column in zip(*items, strict=True)]
+    if isinstance(first, torch.Tensor) and first.dtype == torch.bfloat16:
+        return torch.stack(items).float().numpy().view(_Bfloat16)
+    if isinstance(first, torch.Tensor | np.ndarray | np.number | np.bool_ | int | float):
+        return np.stack([np.asarray(item) for item in items])
+    return items
+
+
+class _Bfloat16(np.ndarray):
+    """float32 values that stand for bfloat16, which NumPy lacks."""
+
+
+def _to_tensors(batch: Any, pin_memory: bool) -> Any:
+    if isinstance(batch, np.ndarray):
+        tensor = torch.from_numpy(batch)
+        tensor = tensor.bfloat16() if isinstance(batch, _Bfloat16) else tensor
+        return tensor.pin_memory() if pin_memory else tensor
+    if type(batch) is dict:
+        return {key: _to_tensors(value, pin_memory) for key, value in batch.items()}
+    if type(batch) is list:
+        return [_to_tensors(value, pin_memory) for value in batch]
+    return batch

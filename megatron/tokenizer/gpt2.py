@@ -1,0 +1,115 @@
+"""Byte-level BPE from a vocab.json and a merges.txt."""
+
+import functools
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import tiktoken
+import tokenizers
+
+from megatron.config.errors import UsageError
+from megatron.tokenizer.base import Tokenizer
+
+_EOD = "<|endoftext|>"
+_WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
+# The files spell a byte as itself if it prints in Latin-1, and the others as U+0100 onwards.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_TO_LATIN1 = {256 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
+
+
+class GPT2BPETokenizer(Tokenizer):
+    """GPT-2's tokenizer, or another of its kind. `<|endoftext|>` in a text is plain text."""
+
+    def __init__(self, vocab_file: Path, merge_file: Path) -> None:
+        self.files = (vocab_file, merge_file)
+        self._ids = _read_vocabulary(vocab_file)
+        self.vocab_size, self.eod = len(self._ids), self._ids[_EOD]
+        self._merges = _read_merges(merge_file, self._ids)
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.tokenize_to_array(text).tolist()
+
+    def tokenize_to_array(self, text: str) -> np.ndarray:
+        if self._fast is not None:
+            try:
+                return self._fast.encode_to_numpy(text, disallowed_special=())
+            except ValueError:  # its pattern matcher gives up on a million spaces in a row
+                pass
+        return np.array(self._general.encode(text).ids, np.int32)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self._general.decode([int(token) for token in ids])
+
+    def pieces(self) -> list[str]:
+        return sorted(self._ids, key=self._ids.__getitem__)
+
+    @functools.cached_property
+    def _general(self) -> tokenizers.Tokenizer:
+        general = tokenizers.Tokenizer(tokenizers.models.BPE(self._ids, self._merges))
+        general.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        general.decoder = tokenizers.decoders.ByteLevel()
+        return general
+
+    @functools.cached_property
+    def _fast(self) -> tiktoken.Encoding | None:
+        """tiktoken is several times faster, but it ranks a pair by the id of the joined token.
+
+        That is the same BPE when ids rise with the merges and each token is its own encoding.
+        """
+        joined = [left + right for left, right in self._merges]
+        ids = [self._ids[piece] for piece in joined]
+        encode = self._general.model.tokenize
+        if ids != sorted(set(ids)) or any(len(encode(piece)) != 1 for piece in joined):
+            return None
+        ranks = {
+            piece.translate(_TO_LATIN1).encode("latin-1"): self._ids[piece]
+            for piece in [*tokenizers.pre_tokenizers.ByteLevel.alphabet(), *joined]
+        }
+        return tiktoken.Encoding(
+            "gpt2", pat_str=_WORDS, mergeable_ranks=ranks, special_tokens={_EOD: self.eod}
+        )
+
+
+def _read_vocabulary(path: Path) -> dict[str, int]:
+    try:
+        ids = json.loads(path.read_bytes())
+        numbered = sorted(ids.values()) == list(range(len(ids)))
+    except (ValueError, TypeError, AttributeError):
+        numbered = False
+    if not numbered:
+        raise UsageError(
+            f"--vocab-file {path} is not a JSON object from tokens to the ids 0, 1, 2 and so on. "
+            "Give a vocab.json. For a tokenizer.json, use --tokenizer-type HuggingFaceTokenizer."
+        )
+    for piece in [_EOD, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]:
+        if piece not in ids:
+            raise UsageError(
+                f"--vocab-file {path} lacks the token {piece!r}. GPT2BPETokenizer needs {_EOD} and "
+                "all 256 bytes. For other vocabularies, use --tokenizer-type HuggingFaceTokenizer."
+            )
+    return ids
+
+
+def _read_merges(path: Path, ids: dict[str, int]) -> list[tuple[str, str]]:
+    merges = []
+    for number, line in enumerate(path.read_text("utf-8-sig", "replace").split("\n"), 1):
+        pair = line.split()
+        if not pair or line.startswith("#version"):
+            continue
+        if len(pair) != 2 or not (pair[0] in ids and pair[1] in ids and pair[0] + pair[1] in ids):
+            raise UsageError(
+                f"--merge-file {path}, line {number}: {line[:40]!r} is not two tokens of "
+                "--vocab-file that join to a third. Give the merges.txt of that vocabulary."
+            )
+        merges.append((pair[0], pair[1]))
+    # A file that was cut short would silently tokenize worse. Special tokens need no merge, but
+    # they rarely start with a space.
+    joined = {left + right for left, right in merges}
+    if sum(piece[:1] == "Ġ" and piece not in joined for piece in ids) > 64:
+        raise UsageError(
+            f"--merge-file {path} has {len(merges):,} merges, too few for the {len(ids):,} "
+            "tokens of --vocab-file. It may have been cut short: fetch it again."
+        )
+    return merges
