@@ -159,3 +159,74 @@ class DataConfig(Section):
         for field in ("fim_rate", "fim_spm_rate", "fim_fragment_rate"):
             if (rate := getattr(self, field) or 0) > 1:
                 yield f"--{field.replace('_', '-')} {rate:g} is a share. Give a value from 0 to 1."
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusConfig(Section):
+    title = "Input"
+
+    input: tuple[str, ...] = flag(
+        REQUIRED,
+        "Files, folders or quoted globs: JSON Lines, JSON, text or Parquet, plain or compressed.",
+    )
+    json_keys: tuple[str, ...] = flag(("text",), "The keys, or Parquet columns, that hold text.")
+    input_format: Literal["json", "text", "parquet"] | None = flag(
+        None, "The format of every file. Unset: by its name, and json for a name that says nothing."
+    )
+    text_documents: Literal["line", "paragraph", "file"] = flag(
+        "line", "What makes one document in a plain text file."
+    )
+    encoding: str = flag("utf-8", "The encoding of files that have no byte-order mark.")
+    max_document_size: int = flag(
+        30_000_000, "The most characters in one record; a larger one is a bad record.", minimum=1
+    )
+    skip_bad_records: bool = flag(False, "Skip and count bad records instead of stopping.")
+
+    def problems(self) -> Iterator[str]:
+        try:
+            "a".encode(self.encoding)
+        except LookupError:
+            yield f"--encoding {self.encoding} is not known. Give a name like utf-8 or cp1252."
+        if len(set(self.json_keys)) < len(self.json_keys):
+            yield "--json-keys names a key twice. Give each once."
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreprocessConfig(Section):
+    title = "Output"
+
+    output_prefix: str = flag(REQUIRED, "Writes PREFIX_KEY_document.bin and .idx for each key.")
+    append_eod: bool = flag(False, "End each document with the end-of-document token.")
+    workers: int | None = flag(None, "Processes that tokenize. Unset: one per core.", minimum=1)
+    worker_timeout: float = flag(
+        600.0, "Seconds that a worker may take over one piece of the input.", minimum=0.1
+    )
+    partitions: int = flag(
+        1,
+        "Deal the documents round-robin into this many parts, and join those. It changes only "
+        "their order.",
+        minimum=1,
+    )
+    keep_sequential_samples: bool = flag(False, "Keep the input's order despite --partitions.")
+    log_interval: int = flag(
+        1000, "The fewest documents between progress lines, where there is no terminal.", minimum=1
+    )
+    split_sentences: bool = flag(False, "Refused: only BERT-style models need it.")
+    keep_newlines: bool = flag(False, "No effect: newlines are always kept.")
+    lang: str | None = flag(None, "No effect: it belongs to --split-sentences.")
+    dataset_impl: Literal["mmap", "lazy", "cached"] | None = flag(
+        None, "No effect: the output is always mmap, which every release reads."
+    )
+    chunk_size: int | None = flag(None, "No effect: work is divided by size.")
+
+    def problems(self) -> Iterator[str]:
+        if self.split_sentences:
+            yield (
+                "--split-sentences is not implemented: GPT training has no use for sentences. "
+                "Remove it, or split the text yourself and give each document as a list of strings."
+            )
+        if self.output_prefix.endswith("/") or not self.output_prefix:
+            yield (
+                f"--output-prefix {self.output_prefix!r} lacks a name for the files. "
+                f"Add one, like {self.output_prefix}corpus."
+            )

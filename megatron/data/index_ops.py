@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from megatron.data.workers import Worker
+from megatron.data.workers import Receive, Send, Worker
 from megatron.fused_kernels.registry import CSRC, Kernel, python_module, register, twins_only
 from megatron.runtime.progress import Phase
 
@@ -15,7 +15,7 @@ NAME = "dataset_index"
 _STEP = 1 << 22  # entries between two signs of progress
 _BLEND_STEP = 1 << 16
 _SLOW_SHUFFLE = 1 << 24
-_SLOWEST_SHUFFLE = 1e5  # entries a second; slower than this is stuck
+_SLOWEST_SHUFFLE = 100_000  # entries a second; slower than this is stuck
 
 
 def shuffle(items: np.ndarray, random: np.random.RandomState, progress: Phase) -> None:
@@ -38,18 +38,18 @@ def _shuffle_in_child(items: np.ndarray, random: np.random.RandomState, progress
     """NumPy holds the interpreter lock throughout, which would silence this rank's heartbeat."""
     shared = np.frombuffer(mmap.mmap(-1, items.nbytes), items.dtype)
 
-    def serve(receive: Callable[[], Any], send: Callable[[Any], None]) -> None:
+    def serve(receive: Receive, send: Send) -> None:
         shared[:] = items
         random.shuffle(shared)
         send(random.get_state())
 
-    worker = Worker("The shuffling process", serve)
+    worker = Worker("The shuffling process", serve, timeout=60)
     try:
-        for _ in range(60 + int(len(items) / _SLOWEST_SHUFFLE)):
-            if worker.results.poll(1):
+        for _ in range(len(items) // _SLOWEST_SHUFFLE):
+            if worker.ready(1):
                 break
             progress.advance(0)
-        random.set_state(worker.receive("building sample indices", 1))
+        random.set_state(worker.receive("building sample indices"))
     finally:
         worker.close()
     items[:] = shared

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 
 from megatron.config.data import DataConfig
 from megatron.config.errors import UsageError
-from megatron.data.workers import Worker
+from megatron.data.workers import Receive, Send, Worker
 from megatron.runtime.progress import phase
 
 
@@ -37,9 +37,9 @@ def micro_batches(
             block = usable // ranks
             mine = torch.randperm(block, generator=generator)[skip // ranks :] + rank * block
         else:
-            # Cut to `usable`, so that all ranks start the next epoch together.
             order = torch.randperm(length // size * size, generator=generator)
             mine = order[skip:][rank::ranks]
+        # Only whole rounds, so that all ranks start the next epoch together.
         for start in range(0, (usable - skip) // round_size * size, size):
             yield mine[start : start + size].tolist()
         skip = 0
@@ -82,7 +82,7 @@ def build_loader(
         for batch in itertools.islice(numbers, turn, None, turns):
             yield _collate([dataset[number] for number in batch])
 
-    def serve(turn: int, receive: Callable[[], Any], send: Callable[[Any], None]) -> None:
+    def serve(turn: int, receive: Receive, send: Send) -> None:
         torch.set_num_threads(1)
         # For a custom dataset that draws: workers differ, and ranks with the same data agree.
         seed = hash((consumed, data_rank, turn)) % 2**32
@@ -94,19 +94,19 @@ def build_loader(
         send(None)
 
     workers = [
-        Worker(f"Data worker {turn}", functools.partial(serve, turn))
+        Worker(f"Data worker {turn}", functools.partial(serve, turn), timeout)
         for turn in range(config.num_workers)
     ]
-    return Loader(_in_turn(workers, timeout) if workers else read(), workers, pin_memory)
+    return Loader(_in_turn(workers) if workers else read(), workers, pin_memory)
 
 
-def _in_turn(workers: list[Worker], timeout: float) -> Iterator[Any]:
+def _in_turn(workers: list[Worker]) -> Iterator[Any]:
     for worker in itertools.cycle(workers):
-        if worker.results.poll(0.1):
-            batch = worker.receive("reading samples", timeout)
+        if worker.ready(1):
+            batch = worker.receive("reading samples")
         else:
             with phase(f"waiting for data from worker pid {worker.pid}"):
-                batch = worker.receive("reading samples", timeout)
+                batch = worker.receive("reading samples")
         if batch is None:
             return
         yield batch

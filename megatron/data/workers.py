@@ -1,20 +1,22 @@
 """Forked worker processes that cannot hang their parent, and never outlive it."""
 
 import contextlib
-import fcntl
-import multiprocessing
+import multiprocessing.connection
 import multiprocessing.util
 import os
+import pickle
 import signal
+import socket
 import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable
-from multiprocessing.connection import Connection
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 from megatron.config.errors import KeelError, RunError
+
+Receive, Send = Callable[[], Any], Callable[[Any], None]
 
 # A launcher, a scheduler or Ctrl-C signals the whole process group. What happens then is the
 # parent's decision: it may need more data to finish its step and save.
@@ -22,17 +24,17 @@ _PARENTS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR
 
 
 class Worker:
-    """Runs `serve(receive, send)` in a child. Each has pipes of its own, so its death is seen."""
+    """Runs `serve(receive, send)` in a child. No transfer takes more than `timeout` seconds.
 
-    def __init__(
-        self, name: str, serve: Callable[[Callable[[], Any], Callable[[Any], None]], None]
-    ) -> None:
-        self.name = name
-        their_tasks, self._tasks = multiprocessing.Pipe(duplex=False)
-        self.results, their_results = multiprocessing.Pipe(duplex=False)
-        for pipe in (self._tasks, self.results):
-            with contextlib.suppress(OSError, AttributeError):  # fewer switches, where allowed
-                fcntl.fcntl(pipe.fileno(), fcntl.F_SETPIPE_SZ, 1 << 19)
+    multiprocessing's pools share one queue among workers, and hang when one dies in mid-message.
+    Here each has a socket of its own, which closes when it dies.
+    """
+
+    def __init__(self, name: str, serve: Callable[[Receive, Send], None], timeout: float) -> None:
+        self.name, self._timeout = name, timeout
+        self.channel, theirs = socket.socketpair()
+        for end in (self.channel, theirs):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         parent = os.getpid()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PARENTS_SIGNALS)
         try:
@@ -40,67 +42,93 @@ class Worker:
                 warnings.simplefilter("ignore", DeprecationWarning)  # a fork beside threads
                 self.pid = os.fork()
             if self.pid == 0:
-                _run_child(serve, their_tasks, their_results, parent)
+                _run_child(serve, theirs, parent)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        their_tasks.close()
-        their_results.close()
-        self.close = multiprocessing.util.Finalize(
-            self, _end, (self.pid, self._tasks, self.results), exitpriority=0
-        )
+            theirs.close()
+        self.channel.settimeout(timeout)
+        self.close = multiprocessing.util.Finalize(self, _end, (self.pid, self.channel), None, 0)
 
-    def send(self, task: Any) -> None:
-        with contextlib.suppress(BrokenPipeError):  # `receive` tells how it died
-            self._tasks.send(task)
+    def ready(self, seconds: float) -> bool:
+        """Whether a result, or the worker's death, shows within this time."""
+        return bool(multiprocessing.connection.wait([self.channel], seconds))
 
-    def receive(self, doing: str, timeout: float) -> Any:
+    def send(self, task: Any, doing: str) -> None:
+        with self._explained(doing):
+            _send(self.channel, task)
+
+    def receive(self, doing: str) -> Any:
         """The next result. What the worker raised is raised here."""
-        if not self.results.poll(timeout):
-            raise RunError(
-                f"{self.name} (pid {self.pid}) gave nothing for {timeout:g} s while {doing}. "
-                "It is stopped or stuck: check that the data's file system responds."
-            )
-        try:
-            result = self.results.recv()
-        except (EOFError, OSError):
-            raise RunError(
-                f"{self.name} (pid {self.pid}) {_fate(self.close())} while {doing}."
-            ) from None
+        with self._explained(doing):
+            result = _receive(self.channel)
         if isinstance(result, KeelError):
             raise result
         return result
 
+    def stuck(self, doing: str) -> RunError:
+        return RunError(
+            f"{self.name} (pid {self.pid}) did not respond for {self._timeout:g} s while {doing}. "
+            "It is stopped or stuck: check that process, and the data's file system."
+        )
+
+    @contextlib.contextmanager
+    def _explained(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError:
+            raise self.stuck(doing) from None
+        except (EOFError, ConnectionError):
+            fate = _fate(self.close())
+            raise RunError(f"{self.name} (pid {self.pid}) {fate} while {doing}.") from None
+
+
+def _send(channel: socket.socket, message: Any) -> None:
+    content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    channel.sendall(len(content).to_bytes(8, "little") + content)
+
+
+def _receive(channel: socket.socket) -> Any:
+    def exactly(size: int) -> bytearray:
+        content, filled = bytearray(size), 0
+        while filled < size:
+            if not (count := channel.recv_into(memoryview(content)[filled:])):
+                raise EOFError
+            filled += count
+        return content
+
+    return pickle.loads(exactly(int.from_bytes(exactly(8), "little")))
+
 
 def _run_child(
-    serve: Callable[..., None], tasks: Connection, results: Connection, parent: int
-) -> None:
+    serve: Callable[[Receive, Send], None], channel: socket.socket, parent: int
+) -> NoReturn:
     def follow_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
         os._exit(1)
 
     try:
+        channel.settimeout(None)  # the parent may rightly be busy for hours
         threading.Thread(target=follow_parent, daemon=True).start()
-        serve(tasks.recv, results.send)
+        serve(lambda: _receive(channel), lambda result: _send(channel, result))
     except KeelError as error:
-        results.send(error)
+        _send(channel, error)
     except BaseException:
-        results.send(RunError(f"A data worker failed:\n{traceback.format_exc().rstrip()}"))
+        _send(channel, RunError(f"A data worker failed:\n{traceback.format_exc().rstrip()}"))
     finally:
         os._exit(0)
 
 
-def _end(pid: int, *pipes: Connection) -> int | None:
+def _end(pid: int, channel: socket.socket) -> int | None:
     """Kill the worker if it still lives, and return its exit code."""
-    for pipe in pipes:
-        pipe.close()
-    with contextlib.suppress(ProcessLookupError, ChildProcessError):
-        os.kill(pid, signal.SIGKILL)
-        deadline = time.monotonic() + 5  # a process inside a dead mount cannot be killed
+    channel.close()
+    deadline = time.monotonic() + 5  # a process inside a dead mount cannot be killed
+    with contextlib.suppress(ChildProcessError):
         while time.monotonic() < deadline:
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 return os.waitstatus_to_exitcode(status)
+            os.kill(pid, signal.SIGKILL)
             time.sleep(0.002)
     return None
 

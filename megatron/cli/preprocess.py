@@ -1,0 +1,38 @@
+"""`megatron preprocess`: from text to a .bin and .idx dataset."""
+
+import time
+from collections.abc import Sequence
+
+from megatron.config.data import CorpusConfig, PreprocessConfig
+from megatron.config.parsing import Parser
+from megatron.config.tokenizer import TokenizerConfig
+from megatron.data.preprocess import preprocess
+from megatron.runtime import console
+
+
+def main(argv: Sequence[str]) -> None:
+    description = "Tokenize a corpus. After an interruption, the same command continues the work."
+    sections = [CorpusConfig, PreprocessConfig, TokenizerConfig]
+    parsed = Parser("megatron preprocess", description, sections).read(argv).check()
+    output, tokenizer = parsed[PreprocessConfig], parsed[TokenizerConfig]
+    if tokenizer.type_name == "Llama2Tokenizer" and not tokenizer.legacy_tokenizer:
+        console.note(
+            "Documents get no leading <s>, as in current Megatron-LM. Add --legacy-tokenizer to "
+            "have one, as in 0.12."
+        )
+    started = time.monotonic()
+    try:
+        outcome = preprocess(parsed[CorpusConfig], output, tokenizer)
+    except KeyboardInterrupt:
+        console.note("Interrupted. Run the same command again to continue.")
+        raise SystemExit(130) from None
+    if outcome.bad_records:
+        console.say(f"Skipped {outcome.bad_records:,} bad records.")
+    for dataset in outcome.datasets:
+        console.say(
+            f"Wrote {dataset.documents:,} documents ({dataset.empty_documents:,} empty) and "
+            f"{dataset.tokens:,} tokens in {time.monotonic() - started:.1f} s. Train on them with:"
+            f"\n  --data-path {dataset.prefix}"
+        )
+    if not output.append_eod:
+        console.note("Nothing marks where documents end. For GPT training, add --append-eod.")

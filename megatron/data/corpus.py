@@ -1,0 +1,331 @@
+"""Reading a corpus. A file is cut into chunks cheaply; parsing a chunk is a worker's job."""
+
+import io
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TextIO
+
+from megatron.config.data import CorpusConfig
+from megatron.config.errors import UsageError
+from megatron.data.inputs import format_by_name, open_text, optional_library
+from megatron.runtime import console
+
+CHUNK_SIZE = 1 << 18  # characters
+_DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string has only one meaning
+_SPACE = re.compile(r"[\s\ufeff]*")
+_NOT_JSON_LINES = re.compile(r"\s*(\[\s*([{\]]|$)|\{[ \t]*\n)")
+_JSON_NAMES = {type(None): "null", bool: "true or false", dict: "an object", list: "a list"}
+
+Numbered = tuple[int, Any]  # a line or row number, and the record there
+
+
+class BadRecord(Exception):
+    """Why one record cannot be used."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Part of a file: unparsed lines of JSON or of text, or records that needed parsing to cut."""
+
+    path: Path
+    first: int
+    content: str | list[Numbered]
+    kind: Literal["json", "text", "records", "rows"]
+
+    def where(self, number: int) -> str:
+        return f"{self.path}, {'row' if self.kind == 'rows' else 'line'} {number}"
+
+    def records(self) -> Iterable[Numbered]:
+        if not isinstance(self.content, str):
+            return self.content
+        # Not splitlines, which also breaks at characters that JSON strings may hold. Files joined
+        # with `cat` have byte-order marks in the middle.
+        lines = enumerate((line.lstrip("\ufeff") for line in self.content.split("\n")), self.first)
+        return ((number, line) for number, line in lines if line and not line.isspace())
+
+    def texts(self, record: Any, config: CorpusConfig) -> list[list[str]]:
+        """For each key, the sequences of one of `records`. Raises BadRecord."""
+        if isinstance(record, BadRecord):
+            raise record
+        if isinstance(self.content, str) and len(record) > config.max_document_size:
+            raise _too_large(config)
+        if self.kind == "json":
+            try:
+                record = _DECODER.decode(record)
+            except (ValueError, RecursionError) as error:
+                raise _not_json(error, record) from None
+        elif self.kind == "text":
+            if "\0" in record:
+                raise BadRecord(f"it holds NUL characters. {_ENCODING_ADVICE}")
+            record = {config.json_keys[0]: record}
+        if not isinstance(record, dict):
+            raise BadRecord(
+                f'it is {_json_name(record)}, not an object like {{"{config.json_keys[0]}": "..."}}.'
+            )
+        return [_sequences(record, key, config) for key in config.json_keys]
+
+
+_ENCODING_ADVICE = "If the file is text in another encoding, name that with --encoding."
+
+
+def _sequences(record: dict[str, Any], key: str, config: CorpusConfig) -> list[str]:
+    if key not in record:
+        keys = ", ".join(map(repr, list(record)[:10])) or "none"
+        raise BadRecord(f"it has no key {key!r}. Its keys are {keys}; choose with --json-keys.")
+    texts = record[key] if isinstance(record[key], list) else [record[key]]
+    for text in texts:
+        if not isinstance(text, str):
+            verb = "holds" if isinstance(record[key], list) else "is"
+            raise BadRecord(f"{key!r} {verb} {_json_name(text)}, not text.")
+        try:
+            if not text.isascii():
+                text.encode()
+        except UnicodeEncodeError as error:
+            code = ord(text[error.start])
+            raise BadRecord(
+                f"the byte 0x{code - 0xDC00:02X} is not valid {config.encoding}. {_ENCODING_ADVICE}"
+                if 0xDC80 <= code <= 0xDCFF
+                else f"{key!r} holds \\u{code:04x}, which is half of a character."
+            ) from None
+    if sum(map(len, texts)) > config.max_document_size:
+        raise _too_large(config)
+    return [text for text in texts if text]
+
+
+def _json_name(value: Any) -> str:
+    if type(value) in (int, float):
+        return "a number"
+    return _JSON_NAMES.get(type(value), "a string" if isinstance(value, str) else "binary data")
+
+
+def _not_json(error: Exception, line: str) -> BadRecord:
+    if "\0" in line:
+        return BadRecord(f"it holds NUL characters. {_ENCODING_ADVICE}")
+    reason = (
+        f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+    )
+    advice = "" if line.lstrip()[:1] in "{[" else " For plain text, add --input-format text."
+    return BadRecord(f"it is not JSON ({reason}): {line[:50]!r}.{advice}")
+
+
+def _too_large(config: CorpusConfig) -> BadRecord:
+    return BadRecord(
+        f"it has more than --max-document-size {config.max_document_size:,} characters. Divide it, "
+        "or raise the limit."
+    )
+
+
+def read_chunks(path: Path, config: CorpusConfig) -> Iterator[tuple[Chunk, int]]:
+    """Each chunk of a file, with about how many of its bytes have been read."""
+    try:
+        with path.open("rb") as raw:
+            assert isinstance(raw, io.BufferedReader)
+            kind = config.input_format or format_by_name(path) or "json"
+            if kind == "parquet" or (kind == "json" and raw.peek(4).startswith(b"PAR1")):
+                yield from _parquet_chunks(path, config)
+                return
+            stream = open_text(raw, config.encoding)
+            for chunk in _text_chunks(path, stream, kind, config):
+                yield chunk, raw.tell() if raw.seekable() else 0
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+        raise UsageError(
+            f"{path} cannot be read to its end: {getattr(error, 'strerror', None) or error}. "
+            "Fetch it again, or leave it out."
+        ) from None
+
+
+def _text_chunks(path: Path, stream: TextIO, kind: str, config: CorpusConfig) -> Iterator[Chunk]:
+    head = stream.read(CHUNK_SIZE)
+    if kind == "text" and not config.input_format and _is_json_lines(head, config):
+        console.note(f"{path} holds JSON Lines, and is read as such. See --input-format.")
+        kind = "json"
+    if kind == "json" and _NOT_JSON_LINES.match(head):
+        for records in _batched(_json_values(path, stream, head, config)):
+            yield Chunk(path, records[0][0], records, "records")
+        return
+    if kind == "text" and len(config.json_keys) > 1:
+        raise UsageError(f"{path} is plain text, which has no keys. Give one --json-keys at most.")
+    blocks = _blocks(stream, head, config)
+    if kind == "text" and config.text_documents != "line":
+        for records in _batched(_joined_lines(blocks, config)):
+            yield Chunk(path, records[0][0], records, "text")
+        return
+    for first, block in blocks:
+        content = block if isinstance(block, str) else [(first, block)]
+        yield Chunk(path, first, content, "text" if kind == "text" else "json")
+
+
+def _is_json_lines(head: str, config: CorpusConfig) -> bool:
+    try:
+        record = _DECODER.raw_decode(head.lstrip())[0]
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(record, dict) and config.json_keys[0] in record
+
+
+def _blocks(stream: TextIO, block: str, config: CorpusConfig) -> Iterator[Numbered]:
+    """Runs of whole lines. A line past the limit is a BadRecord, and is never held whole."""
+    number = 1
+    while block:
+        rest = "\n" if block.endswith("\n") else stream.readline(config.max_document_size + 1)
+        if rest.endswith("\n") or len(rest) <= config.max_document_size:
+            block += "" if block.endswith("\n") else rest
+            yield number, block
+            number += block.count("\n")
+        else:
+            yield number, block[: block.rfind("\n") + 1]
+            number += block.count("\n") + 1
+            yield number - 1, _too_large(config)
+            while rest and not rest.endswith("\n"):
+                rest = stream.readline(CHUNK_SIZE)
+        block = stream.read(CHUNK_SIZE)
+
+
+def _joined_lines(
+    blocks: Iterable[Numbered], config: CorpusConfig
+) -> Iterator[tuple[Numbered, int]]:
+    """The paragraphs of a text file, or all of it, without blank lines at either end."""
+    lines: list[str] = []
+    start = size = 0
+
+    def document() -> Iterator[tuple[Numbered, int]]:
+        while lines and not lines[-1].strip():
+            lines.pop()
+        if lines:
+            yield (start, "\n".join(lines)), size
+
+    for first, block in blocks:
+        found = block.removesuffix("\n").split("\n") if isinstance(block, str) and block else []
+        for number, line in (
+            [(first, None)] if isinstance(block, BadRecord) else enumerate(found, first)
+        ):
+            if line is not None and not line.strip():
+                if not size:
+                    continue
+                if config.text_documents == "paragraph":
+                    yield from document()
+                    lines, size = [], 0
+                    continue
+            start, fitted = start if size else number, size <= config.max_document_size + 1
+            size += config.max_document_size + 2 if line is None else len(line) + 1
+            if line is not None and size <= config.max_document_size + 1:
+                lines.append(line)
+            elif fitted:
+                lines = []
+                yield (start, _too_large(config)), CHUNK_SIZE
+    yield from document()
+
+
+def _json_values(
+    path: Path, stream: TextIO, text: str, config: CorpusConfig
+) -> Iterator[tuple[Numbered, int]]:
+    """The records of JSON that spans lines: the elements of arrays, or objects one after another."""
+    position, line, in_array, after_value = 0, 1, False, False
+
+    def fill() -> bool:
+        nonlocal text, position
+        more = stream.read(max(CHUNK_SIZE, len(text) - position))
+        text, position = text[position:] + more, 0
+        return bool(more)
+
+    def fatal(reason: object) -> UsageError:
+        return UsageError(f"{path}, line {line}: {reason} No record after it can be read.")
+
+    while True:
+        end = _SPACE.match(text, position).end()  # type: ignore[union-attr]
+        line, position = line + text.count("\n", position, end), end
+        if position == len(text):
+            if fill():
+                continue
+            if in_array:
+                raise fatal("the file ends inside a JSON array. Fetch it again.")
+            return
+        mark = text[position]
+        if mark == "]" if in_array else mark == "[":
+            in_array, after_value, position = not in_array, False, position + 1
+        elif mark == "," and after_value:
+            after_value, position = False, position + 1
+        else:
+            try:
+                value, end = _DECODER.raw_decode(text, position)
+            except json.JSONDecodeError as error:
+                # A value that is only cut off fails near the end, or in a string that has no end.
+                cut_off = error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
+                below = text.count("\n", position, error.pos)
+                if cut_off and len(text) - position > config.max_document_size:
+                    raise fatal(_too_large(config)) from None
+                if cut_off and fill():
+                    continue
+                line += below
+                raise fatal(f"it is not JSON ({error.msg}). Correct it.") from None
+            except (ValueError, RecursionError) as error:
+                raise fatal(f"it cannot be parsed ({error}). Correct it.") from None
+            yield (line, value), end - position
+            line, position, after_value = line + text.count("\n", position, end), end, True
+
+
+def _batched(sized: Iterable[tuple[Numbered, int]]) -> Iterator[list[Numbered]]:
+    records, total = [], 0
+    for record, size in sized:
+        records.append(record)
+        if (total := total + size) >= CHUNK_SIZE:
+            yield records
+            records, total = [], 0
+    if records:
+        yield records
+
+
+def _parquet_chunks(path: Path, config: CorpusConfig) -> Iterator[tuple[Chunk, int]]:
+    arrow = optional_library("pyarrow", "Parquet files")
+    parquet = optional_library("pyarrow.parquet", "Parquet files")
+
+    def rows() -> Iterator[tuple[Numbered, int]]:
+        number = 0
+        for batch in file.iter_batches(256, columns=list(config.json_keys), use_threads=False):
+            for number, row in enumerate(batch.to_pylist(), number + 1):  # noqa: B020
+                yield (number, row), batch.nbytes // batch.num_rows + 1
+
+    try:
+        file = parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+        columns = file.schema_arrow.names
+        if missing := [key for key in config.json_keys if key not in columns]:
+            raise UsageError(
+                f"{path} has no column {missing[0]!r}. Its columns are "
+                f"{', '.join(map(repr, columns))}; choose with --json-keys."
+            )
+        size = path.stat().st_size
+        for records in _batched(rows()):
+            done = size * records[-1][0] // file.metadata.num_rows
+            yield Chunk(path, records[0][0], records, "rows"), done
+    except arrow.ArrowException as error:
+        raise OSError(str(error).rstrip(".")) from None
+
+
+class BadRecords:
+    """Stops at the first bad record or, with --skip-bad-records, counts them and shows a few."""
+
+    def __init__(self, config: CorpusConfig, count: int = 0) -> None:
+        self._skip, self.count = config.skip_bad_records, count
+
+    def add(self, problem: str) -> None:
+        if not self._skip:
+            raise UsageError(f"{problem}\nTo skip and count bad records, add --skip-bad-records.")
+        self.count += 1
+        if self.count <= 10:
+            console.warn(f"Skipping {problem}" + " No more will be shown." * (self.count == 10))
+
+
+def read_texts(files: Iterable[Path], config: CorpusConfig, bad: BadRecords) -> Iterator[str]:
+    """All text of a corpus, in this process."""
+    for path in files:
+        for chunk, _ in read_chunks(path, config):
+            for number, record in chunk.records():
+                try:
+                    yield from (text for texts in chunk.texts(record, config) for text in texts)
+                except BadRecord as problem:
+                    bad.add(f"{chunk.where(number)}: {problem}")

@@ -1,0 +1,83 @@
+"""Joining datasets end to end."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from megatron.config.errors import RunError, UsageError
+from megatron.data.indexed import IndexedDataset, IndexedDatasetBuilder
+from megatron.data.manifest import Manifest, read_manifest
+from megatron.runtime import console
+
+
+def find_datasets(inputs: Sequence[str], output_prefix: str) -> list[str]:
+    """The prefixes that were named, and those in the folders that were, by name."""
+    prefixes = []
+    for word in inputs:
+        if Path(word).is_dir() and not Path(f"{word}.idx").exists():
+            files = [*Path(word).glob("[!.]*.idx"), *Path(word).glob("[!.]*.bin")]
+            if not files:
+                raise UsageError(f"--input {word} holds no .bin and .idx files. Check the folder.")
+            prefixes += sorted({str(file)[:-4] for file in files})
+        else:
+            prefix = word[:-4] if word.endswith((".idx", ".bin")) else word
+            prefixes += [] if prefix != word and prefix in prefixes else [prefix]
+    target = Path(f"{output_prefix}.idx").resolve()
+    if any(Path(f"{prefix}.idx").resolve() == target for prefix in prefixes):
+        raise UsageError(
+            f"--output-prefix {output_prefix} is also one of the inputs. Choose another name, or, "
+            "if it is an earlier merge, move it out of the folder."
+        )
+    return prefixes
+
+
+def merge(prefixes: Sequence[str], output_prefix: str) -> None:
+    dtypes, manifests, sequences, tokens = set(), {}, 0, 0
+    for prefix in prefixes:
+        dataset = IndexedDataset(prefix, mmap=False)
+        dtypes.add(dataset.dtype)
+        manifests[prefix] = read_manifest(dataset)
+        sequences, tokens = sequences + len(dataset), tokens + dataset.token_count
+    if manifest := _joined(manifests):
+        manifest = dataclasses.replace(manifest, sequences=sequences, tokens=tokens)
+    try:
+        Path(output_prefix).parent.mkdir(parents=True, exist_ok=True)
+        builder = IndexedDatasetBuilder(f"{output_prefix}.bin", np.result_type(*dtypes))
+    except OSError as error:
+        raise UsageError(
+            f"--output-prefix {output_prefix} cannot be written: {error.strerror}. Choose another."
+        ) from None
+    try:
+        for prefix in prefixes:
+            builder.add_index(prefix)
+        builder.finalize(f"{output_prefix}.idx", manifest.text() if manifest else None)
+    except OSError as error:
+        raise RunError(
+            f"Merging into {output_prefix} failed: {error}. The inputs are intact."
+        ) from None
+    finally:
+        builder.discard()
+
+
+def _joined(manifests: dict[str, Manifest | None]) -> Manifest | None:
+    known = {prefix: manifest for prefix, manifest in manifests.items() if manifest}
+    if not known:
+        return None
+    (first_prefix, first), *others = known.items()
+    for prefix, other in others:
+        if other.tokenizer.fingerprint != first.tokenizer.fingerprint:
+            raise UsageError(
+                f"{first_prefix} was made with {first.tokenizer}, but {prefix} with "
+                f"{other.tokenizer}. Preprocess them with one tokenizer."
+            )
+    if len(known) < len(manifests):
+        console.warn(
+            f"{next(prefix for prefix in manifests if prefix not in known)} has no manifest, so "
+            "its tokenizer cannot be checked, and the result has no manifest either."
+        )
+        return None
+    if len({manifest.append_eod for manifest in known.values()}) > 1:
+        console.warn("Only some of the inputs were made with --append-eod.")
+    return dataclasses.replace(first, append_eod=all(m.append_eod for m in known.values()))
