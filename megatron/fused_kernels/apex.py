@@ -31,7 +31,7 @@ def identity(name: str) -> str:
     # Importing proves nothing: a Python-only apex passes, and PyPI's unrelated one dies in it.
     package = importlib.util.find_spec("apex")
     if package is None or package.origin is None:
-        raise Unavailable("apex is not installed", _INSTALL)
+        raise Unavailable("apex is not installed", "It is optional.")
     folder = Path(package.origin).parent
     if not all((folder / part).is_dir() for part in ("normalization", "multi_tensor_apply")):
         raise Unavailable(
@@ -94,9 +94,11 @@ class _Softmax(torch.autograd.Function):
 def _masked_softmax(
     scores: Tensor, scale: float, mask: Tensor | None, causal: bool
 ) -> Tensor | None:
-    """scores: [b, n, sq, sk]. apex gives wrong numbers, silently, for sizes off its blocks."""
+    """scores: [b, n, sq, sk]. apex needs sizes that fill its blocks, and 32-bit offsets."""
     b, n, sq, sk = scores.shape
     if scores.dtype not in _HALF or not 16 < sk <= 16384 or sq % 4 or sk % 4 or not b * n * sq:
+        return None
+    if scores.numel() >= 2**31:
         return None
     rows_per_block = 8 if sk <= 128 else 4
     scores = scores.contiguous()
@@ -144,14 +146,14 @@ def _adam(
     skipped = skip != 0
     # apex takes the decay as a host number, which a CUDA graph would freeze.
     master.mul_(torch.where(skipped, 1.0, 1 - lr * decay))
-    tensors = [[grad.clone()], [master], [exp_avg], [exp_avg_sq]]  # it overwrites the gradient
+    tensors = [[grad.clone()], [master], [exp_avg], [exp_avg_sq]]  # it writes to all four
     chunk, decoupled, bias_correction = 65536, 1, 1
     importlib.import_module("amp_C").multi_tensor_adam_capturable(
         *(chunk, skipped.int(), tensors, lr, beta1, beta2, eps, step.int()),
         *(decoupled, bias_correction, 0.0, multiplier),
     )
     if weights is not None:
-        weights.copy_(torch.where(skipped, weights, master.to(weights.dtype)))
+        weights.copy_(master)
     return master
 
 

@@ -14,7 +14,7 @@ from megatron.fused_kernels import child
 from megatron.fused_kernels.failure import Unavailable
 from megatron.fused_kernels.fingerprint import Sources
 from megatron.fused_kernels.host import CPU_LEVELS
-from megatron.fused_kernels.toolchain import Toolchain
+from megatron.fused_kernels.toolchain import Toolchain, sm
 from megatron.runtime.progress import Phase
 
 _MOST_COMPILERS = 16  # each takes up to a gigabyte
@@ -136,10 +136,10 @@ def _compiler(kind: str, toolchain: Toolchain) -> list[str]:
     if (libraries / "libcudart_static.a").exists():
         words.append(f"-L{libraries}")
     for architecture in toolchain.architectures:
-        number = architecture.removesuffix("+PTX").replace(".", "")
-        words.append(f"-gencode=arch=compute_{number},code=sm_{number}")
+        virtual = sm(architecture).replace("sm_", "compute_")
+        words.append(f"-gencode=arch={virtual},code={sm(architecture)}")
         if architecture.endswith("+PTX"):
-            words.append(f"-gencode=arch=compute_{number},code=compute_{number}")
+            words.append(f"-gencode=arch={virtual},code={virtual}")
     return words
 
 

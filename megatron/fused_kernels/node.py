@@ -10,7 +10,13 @@ import torch
 from megatron.fused_kernels import apex, host, selfcheck
 from megatron.fused_kernels.cache import Cache
 from megatron.fused_kernels.failure import Unavailable
-from megatron.fused_kernels.fingerprint import Sources, checksum, digest, read_sources
+from megatron.fused_kernels.fingerprint import (
+    Sources,
+    checksum,
+    digest,
+    fingerprint_of,
+    read_sources,
+)
 from megatron.fused_kernels.host import Device, Target
 from megatron.fused_kernels.offer import Offer
 from megatron.fused_kernels.registry import Kernel
@@ -73,9 +79,29 @@ class Node:
                 results[name] = failure
         return results | self._checked(batch)
 
-    def has_passed(self, offer: Offer) -> bool:
-        keys = (digest(_check_facts(offer, device)) for device in self.devices)
-        return all(self.cache.has_passed(offer.name, key) for key in keys)
+    def has_built(self, kernel: Kernel) -> bool:
+        kind = kernel.kind_for(self.target.device_type)
+        return kind in kernel.sources and any(
+            self.supplier.stored(read_sources(kernel, kind or ""))
+        )
+
+    def state_of(self, kernel: Kernel, kind: str) -> str:
+        """What a job would do for this kernel, found without building or checking anything."""
+        if not kernel.sources:
+            return "nothing to build"
+        try:
+            sources = read_sources(kernel, kind)
+            if binary := next(self.supplier.stored(sources), None):
+                offer = Offer(kernel.name, kind, binary.origin, checksum(binary.data))
+                keys = (digest(_check_facts(offer, device)) for device in self.devices)
+                passed = all(self.cache.has_passed(kernel.name, key) for key in keys)
+                return f"{binary.origin}, self-check {'passed' if passed else 'not yet passed'}"
+            wanted = fingerprint_of(sources, self.supplier.toolchain)
+            self.supplier.toolchain.ninja()
+        except Unavailable as failure:
+            return f"cannot be built: {failure}"
+        reason = self.supplier.why_build(kernel.name, wanted)
+        return f"to be rebuilt ({reason})" if reason else "not built yet"
 
     def _offer(self, sources: Sources, binary: Binary) -> Offer:
         identity = checksum(binary.data)

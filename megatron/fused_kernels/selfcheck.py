@@ -27,7 +27,8 @@ from megatron.fused_kernels.host import Device
 from megatron.fused_kernels.offer import Offer
 from megatron.runtime.progress import Phase, phase
 
-CHECK_SECONDS = 120.0
+# A check gets the build timeout, within these bounds. The first one also imports parts of torch.
+CHECK_SECONDS = (30.0, 120.0)
 _START_SECONDS = 300.0  # importing torch from a busy network file system
 _FIX = "If the kernel is yours, correct it. Otherwise try another compiler, and report the log."
 _CHILD = (
@@ -49,7 +50,7 @@ def check(
 ) -> dict[str, Unavailable]:
     """The failures among `offers`, by kernel."""
     folder = Path(tempfile.mkdtemp(prefix="check-", dir=scratch))
-    seconds = min(timeout, CHECK_SECONDS)
+    seconds = min(max(timeout, CHECK_SECONDS[0]), CHECK_SECONDS[1])
     plan = {
         "device": "cpu" if device.type == "cpu" else f"{device.type}:{device.index}",
         "seconds": seconds,
@@ -145,8 +146,7 @@ def _check_one(offer: Offer, module: list[str], device: torch.device, seconds: f
     kernel = _import_kernel(offer.name, *module)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    # The first comparison imports much of torch, which is not the kernel's time.
-    torch.testing.assert_close(*torch.zeros(2, 1, device=device))
+        torch.zeros(1, device=device)  # makes the context, which is not the kernel's time
     torch.manual_seed(0)
     signal.setitimer(signal.ITIMER_REAL, seconds)
     provider = _Watched(offer.open())

@@ -111,7 +111,7 @@ class Toolchain:
         for gpu in self.target.gpus:
             if needed := _needs(gpu, version):
                 raise Unavailable(
-                    f"nvcc {version} ({command[0]}) is too old for sm_{gpu.replace('.', '')}, "
+                    f"nvcc {version} ({command[0]}) is too old for {sm(gpu)}, "
                     f"which needs CUDA {needed}",
                     f"Install a newer toolkit and {_GET_NVCC}",
                     text,
@@ -145,6 +145,11 @@ class Toolchain:
         if isinstance(answer, Unavailable):
             raise answer
         return answer
+
+
+def sm(architecture: str) -> str:
+    """nvcc's name for it: sm_90a for 9.0a+PTX."""
+    return "sm_" + architecture.removesuffix("+PTX").replace(".", "")
 
 
 def too_new(toolkit: str, driver: int) -> bool:

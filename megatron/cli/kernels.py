@@ -1,0 +1,287 @@
+"""`megatron kernels`: show, build, clean or time the native kernels."""
+
+import contextlib
+import dataclasses
+import importlib
+import io
+import os
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from megatron.config.errors import RunError, UsageError
+from megatron.config.flags import Section, flag, flags_of
+from megatron.config.kernels import FUSIONS, KernelConfig
+from megatron.config.parsing import Parsed, Parser
+from megatron.fused_kernels import apex, folders, host, load_kernels, native, upkeep
+from megatron.fused_kernels.cache import Cache
+from megatron.fused_kernels.failure import Unavailable
+from megatron.fused_kernels.loader import select, table
+from megatron.fused_kernels.node import Node
+from megatron.fused_kernels.registry import Kernel
+from megatron.fused_kernels.supply import Outcomes, Supplier
+from megatron.fused_kernels.timing import against_twin
+from megatron.runtime import console
+from megatron.runtime.job import Job
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope(Section):
+    title = "Which kernels"
+
+    device: Literal["auto", "cuda", "cpu"] = flag("auto", "auto takes a GPU if there is one.")
+    imports: tuple[str, ...] = flag(
+        (), "Modules or .py files that register kernels of your own.", name="--import"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Build(Section):
+    title = "What to build for"
+
+    arch: str | None = flag(
+        None,
+        "GPU architectures, such as 8.0,9.0+PTX. Unset: TORCH_CUDA_ARCH_LIST and this host's GPUs.",
+    )
+    cpu_arch: tuple[Literal["baseline", "avx2", "avx512"], ...] = flag(
+        (), "Instruction sets for the CPU kernels. Unset: this host's."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clean(Section):
+    title = "What to remove"
+
+    outdated: bool = flag(False, "Keep the entries that were built from today's sources.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bench(Section):
+    title = "Timing whole steps"
+
+    steps: int = flag(5, "Training steps in each timed run.", minimum=1)
+    rounds: int = flag(3, "Timed runs for each flag. The median is shown.", minimum=1)
+
+
+def main(argv: Sequence[str]) -> None:
+    actions: dict[str, Callable[[Sequence[str]], None]] = {
+        "status": status,
+        "build": build,
+        "clean": clean,
+        "bench": bench,
+    }
+    if not argv or argv[0] in ("-h", "--help"):
+        rows = [(name, (action.__doc__ or "").split("\n")[0]) for name, action in actions.items()]
+        console.write(table(rows, "usage: megatron kernels ACTION [flags]\n"))
+    elif argv[0] in actions:
+        actions[argv[0]](argv[1:])
+    else:
+        raise UsageError(f"{argv[0]} is not an action. Choose one of {', '.join(actions)}.")
+
+
+def status(argv: Sequence[str]) -> None:
+    """Show the tools, the cache and what a job here would do. Builds nothing."""
+    parsed = _parser(status).read(argv).check()
+    config, kernels = parsed[KernelConfig], _kernels(parsed)
+    with _node(parsed) as node:
+        tools, device = node.supplier.toolchain, node.devices[0]
+        facts = [
+            ("device", "; ".join(f"{d.model} {d.capability}".strip() for d in node.devices)),
+            ("cache", f"{node.cache.folder or ''} {node.cache.trouble}".strip()),
+            ("compiler", _or_cause(lambda: f"{tools.host.command[0]}: {tools.host.version}")),
+            ("nvcc", _or_cause(lambda: f"{tools.nvcc.command[0]}: {tools.nvcc.version}")),
+            ("ninja", _or_cause(tools.ninja)),
+            ("apex", _or_cause(_apex_state)),
+        ]
+        rows = [("op", "state", "in the cache")]
+        for kernel in kernels:
+            state = f"no {device.type.upper()} kernel"
+            if off := config.turned_off_by(kernel.name):
+                state = f"turned off by {off}"
+            elif kind := kernel.kind_for(device.type):
+                state = node.state_of(kernel, kind)
+            held = set()
+            for entry in [
+                *node.cache.prebuilt.entries(kernel.name),
+                *node.cache.entries(kernel.name),
+            ]:
+                parts = entry.fingerprint
+                held.update(parts.get("GPU architectures", ()))
+                held.update(parts[part] for part in ("CPU features", "Python ABI") if part in parts)
+            rows.append((kernel.name, state, " ".join(sorted(held))))
+    console.write(table(facts, "This host:") + "\n" + table(rows, f"Kernels on {device.type}:"))
+
+
+def build(argv: Sequence[str]) -> None:
+    """Build into the cache, for this host or for others. Needs no GPU."""
+    parsed = _parser(build, Build).read(argv).check()
+    config, asked = parsed[KernelConfig], parsed[Build]
+    listed = host.parse_architectures(asked.arch or "", "--arch")
+    if asked.arch is not None and (not listed or host.numbers(listed[0]) < (8, 0)):
+        raise UsageError(f"--arch {asked.arch!r}: give architectures from 8.0 up, as in 8.0,9.0.")
+    kernels = [kernel for kernel in _kernels(parsed) if not config.turned_off_by(kernel.name)]
+    rows, problems = [("op", "for", "result")], []
+
+    def record(label: str, outcomes: Outcomes, node: Node) -> None:
+        for name, outcome in outcomes.items():
+            rows.append((name, label, getattr(outcome, "origin", "FAILED")))
+            if isinstance(outcome, Unavailable):
+                log = node.cache.write_log(name, "native", f"{name}: {outcome}\n{outcome.output}\n")
+                problems.append(f"{name} ({label}): {outcome}.\n  Log: {log}\n  Fix: {outcome.fix}")
+
+    with _node(parsed) as node:
+        here = node.target
+        targets = [("python", "Python", here)]
+        for level in dict.fromkeys(asked.cpu_arch or [here.cpu]):
+            targets.append(("cpu", f"CPU {level}", dataclasses.replace(here, cpu=level)))
+        if listed:
+            targets.append(
+                ("cuda", f"CUDA {','.join(listed)}", host.Target("cuda", here.cpu, listed))
+            )
+        elif here.gpus:
+            targets.append(("cuda", "CUDA", here))
+        elif wishes := host.listed_architectures():
+            targets.append(("cuda", "CUDA", host.Target("cuda", here.cpu, wishes)))
+        for kind, label, target in targets:
+            supplier = Supplier(node.cache, target, node.scratch, node.timeout)
+            record(label, upkeep.fill(supplier, kernels, kind), node)
+        if not problems:  # check here what a job would load here, so that it starts at once
+            offers = node.offer_native([kernel for kernel in kernels if node.has_built(kernel)])
+            failed = {name: o for name, o in offers.items() if isinstance(o, Unavailable)}
+            record("self-check", dict(failed), node)
+    console.write(table(rows, f"Kernels in {node.cache.folder}:"))
+    if problems:
+        raise RunError("\n".join(["Not every kernel could be built.", *problems]))
+
+
+def clean(argv: Sequence[str]) -> None:
+    """Free the cache's disk space. Never needed to recover from a fault."""
+    parsed = _parser(clean, Clean).read(argv).check()
+    if parsed[Clean].outdated:
+        _kernels(parsed)
+    cache = Cache(parsed[KernelConfig].kernel_cache_dir)
+    try:
+        count = upkeep.clean(cache, outdated=parsed[Clean].outdated)
+    except OSError as error:
+        raise RunError(f"Cannot clean {cache.folder}: {error}. Run it as its owner.") from None
+    console.write(f"Removed {count} {'entry' if count == 1 else 'entries'} from {cache.folder}.")
+
+
+def bench(argv: Sequence[str]) -> None:
+    """Time each kernel against its twin, and what each --no-...-fusion flag costs a step.
+
+    Add your model's training flags to get the cost of a step. It runs in one process, on mock data.
+    """
+    parser = _parser(bench, Bench)
+    namespace, model = parser.parse_known_args(argv)
+    parsed = Parsed(namespace, [])
+    for section in parser.sections:
+        parsed.build(section)
+    kernels, device = _kernels(parsed.check()), _device(parsed)
+    # The baseline has every fusion on, whatever the flags say, to show what turning it off costs.
+    config = dataclasses.replace(parsed[KernelConfig], **dict.fromkeys(FUSIONS, True))
+    steps = _step_costs(model, config, parsed[Bench], device) if model else None
+
+    rows = [("op", "provider", "ms", "twin's ms", "speed-up")]
+    choices = load_kernels(config, Job(device=device))
+    for kernel in kernels:
+        if kernel.bench and (provider := choices[kernel.name].provider) in ("native", "apex"):
+            ours, twin = against_twin(kernel.bench(device), device)
+            times = (f"{1e3 * ours:.3f}", f"{1e3 * twin:.3f}", f"{twin / ours:.2f}x")
+            rows.append((kernel.name, provider, *times))
+    console.write(table(rows, "Each op, forward and backward:"))
+    console.write(steps or "Add your model's flags to see what each fusion flag costs a step.")
+
+
+def _step_costs(model: list[str], config: KernelConfig, plan: Bench, device: torch.device) -> str:
+    from megatron.training.timing import step_seconds
+
+    switches = {f.name: FUSIONS[f.field] for f in flags_of(KernelConfig) if f.field in FUSIONS}
+    switches["--no-bias-gelu-fusion"] = ("bias_gelu",)
+    common = [word for word in model if word not in switches]
+    common += ["--device", device.type, "--kernel-build-timeout", str(config.kernel_build_timeout)]
+    common += ["--kernel-cache-dir", config.kernel_cache_dir] if config.kernel_cache_dir else []
+    common += ["--disable-kernels", *config.disable_kernels] if config.disable_kernels else []
+
+    def timed(variant: str, steps: int) -> float:
+        with contextlib.redirect_stdout(io.StringIO()):
+            return step_seconds([*common, *variant.split()], steps)
+
+    timed("", 1)  # checks the flags, builds and warms up
+    matter = [s for s, names in switches.items() if any(native(name, device) for name in names)]
+    samples: dict[str, list[float]] = {each: [] for each in ("", *matter, "--fused-kernels off")}
+    for number in range(plan.rounds):
+        console.note(f"Timing whole steps: round {number + 1} of {plan.rounds}.")
+        for variant, times in samples.items():
+            times.append(timed(variant, plan.steps))
+    base = statistics.median(samples[""])
+    rows = [("flag", "ms", "range", "cost")]
+    for variant, times in samples.items():
+        seconds, spread = statistics.median(times), f"{1e3 * min(times):.1f}-{1e3 * max(times):.1f}"
+        cost = f"{seconds / base - 1:+.1%}" if variant else ""
+        rows.append((variant or "(none)", f"{1e3 * seconds:.1f}", spread, cost))
+    unused = f"none: this model loads no such kernel on {device.type}"
+    rows += [(switch, "", "", unused) for switch in switches if switch not in matter]
+    return table(rows, "A whole training step:")
+
+
+def _parser(action: Callable[..., None], *sections: type[Section]) -> Parser:
+    name = f"megatron kernels {action.__name__}"
+    return Parser(name, action.__doc__ or "", [*sections, Scope, KernelConfig])
+
+
+def _kernels(parsed: Parsed) -> list[Kernel]:
+    importlib.import_module("megatron.data.index_ops")  # registers the dataset helper
+    for name in parsed[Scope].imports:
+        path = Path(name)
+        is_file = path.suffix == ".py"
+        sys.path.append(os.path.abspath(path.parent if is_file else "."))
+        try:
+            importlib.import_module(path.stem if is_file else name)
+        except (ImportError, ValueError, TypeError) as error:
+            raise UsageError(f"--import {name}: {error}. Give a module or a .py file.") from None
+    return select(parsed[KernelConfig], None)
+
+
+def _device(parsed: Parsed) -> torch.device:
+    asked = parsed[Scope].device
+    if asked == "cuda" and not torch.cuda.is_available():
+        raise UsageError("--device cuda, but there is no GPU here. To build for one, use --arch.")
+    return torch.device("cuda" if asked != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+@contextlib.contextmanager
+def _node(parsed: Parsed) -> Iterator[Node]:
+    config, device = parsed[KernelConfig], _device(parsed)
+    count = torch.cuda.device_count() if device.type == "cuda" else 1
+    devices = [host.describe(torch.device(device.type, index)) for index in range(count)]
+    cache = Cache(config.kernel_cache_dir)
+    try:
+        with folders.scratch_folder(cache.folder) as scratch:
+            yield Node(devices, cache, scratch, config.kernel_build_timeout)
+    except OSError as error:
+        raise RunError(f"{error}. Set TMPDIR to a folder that has room.") from None
+
+
+def _apex_state() -> str:
+    lacking = {}
+    for name in apex.ADAPTERS:
+        try:
+            apex.identity(name)
+        except Unavailable as failure:
+            lacking[name] = failure
+    if len(lacking) == len(apex.ADAPTERS):
+        raise next(iter(lacking.values()))
+    return "a fallback on CUDA for " + ", ".join(n for n in apex.ADAPTERS if n not in lacking)
+
+
+def _or_cause(ask: Callable[[], str]) -> str:
+    try:
+        return ask()
+    except Unavailable as failure:
+        return f"{failure}. {failure.fix}"

@@ -1,0 +1,120 @@
+"""`megatron kernels`, and the syntax of GPU architectures."""
+
+import ctypes
+import re
+import shutil
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron.config.errors import UsageError
+from megatron.fused_kernels import host
+from megatron.fused_kernels.cache import Cache
+from megatron.fused_kernels.fingerprint import read_sources
+from megatron.fused_kernels.registry import Kernel
+from megatron.fused_kernels.supply import Supplier
+from tests.fused_kernels.scene import REAL_CXX, Scene, needs_compiler
+
+pytestmark = needs_compiler
+
+
+@pytest.fixture
+def scene(tmp_path):
+    return Scene(tmp_path)
+
+
+def test_status_follows_a_kernel_through_build_edit_and_clean(scene):
+    cold = scene.command("status")
+    assert re.search(r"square +not built yet", cold) and "stand-in 1.0" in cold
+    assert not scene.compiles() and not scene.cache.exists()
+    assert "built in" in scene.command("build")
+    assert "cached, self-check passed" in scene.command("status")
+    scene.add_kernel("square", BACKWARD="((x) + (x))")
+    assert "to be rebuilt (changed: source)" in scene.command("status")
+    assert "cannot be built: the compiler CXX=no" in scene.command("status", env={"CXX": "no"})
+    scene.command("build")
+    assert "Removed 1 entry" in scene.command("clean", "--outdated")
+    assert scene.train().choices["square"].reason == "cached"
+    (scene.cache / "not ours").touch()
+    assert "Removed 1 entry" in scene.command("clean")
+    assert [path.name for path in scene.files("*")] == ["keel-v1", "not ours"]
+
+
+def test_build_fails_on_a_bad_kernel_or_a_folder_that_keeps_nothing(scene):
+    blocked = scene.sources / "square.h" / "cache"
+    assert "could not be stored" in scene.command("build", "--kernel-cache-dir", blocked, status=1)
+    scene.add_kernel("wrong", FORWARD="0")
+    assert "disagrees with its twin" in scene.command("build", status=1)
+    scene.add_kernel("wrong", FORWARD="undeclared")
+    assert "Log: " in scene.command("build", status=1)
+
+
+@pytest.mark.parametrize(
+    ("argv", "phrase"),
+    [
+        (["biuld"], "Choose one of status, build"),
+        (["build", "--arch", "h100"], "'h100' is not a GPU architecture"),
+        (["build", "--arch", "7.5"], "from 8.0 up"),
+        (["status", "--arch", "8.0"], "--arch is not a known flag"),
+    ],
+)
+def test_bad_arguments(scene, argv, phrase):
+    assert phrase in scene.command(*argv, status=2)
+
+
+def test_bench_times_each_kernel_against_its_twin(scene):
+    assert re.search(r"square +native +[\d.]+ +[\d.]+ +[\d.]+x", scene.command("bench"))
+
+
+@pytest.mark.skipif(shutil.which("nvcc") is None, reason="no nvcc")
+def test_a_build_without_a_gpu_serves_nodes_without_a_compiler(scene, monkeypatch):
+    source = scene.sources / "square.cu"
+    source.write_text(
+        "__global__ void square(float* x) { x[threadIdx.x] *= x[threadIdx.x]; }\n"
+        'extern "C" int answer() { return 42; }\n'
+    )
+    env = {"CXX": REAL_CXX, "SQUARE_CUDA": source}
+    assert "CUDA 8.0,9.0" in scene.command("build", "--arch", "8.0,9.0", env=env)
+    for variable in ("CXX", "CUDACXX"):
+        monkeypatch.setenv(variable, "absent")
+    sources = read_sources(Kernel("square", {"cuda": source}, print), "cuda")
+
+    def found_on(gpu):
+        node = host.Target("cuda", "baseline", (gpu,))
+        return list(Supplier(Cache(str(scene.cache)), node, scene.folder, 60).stored(sources))
+
+    assert [len(found_on(gpu)) for gpu in ("8.0", "8.6", "9.0", "10.0")] == [1, 1, 1, 0]
+    library = str(found_on("9.0")[0].stored_at)
+    assert ctypes.CDLL(library).answer() == 42
+    # The CUDA runtime is linked in, and cannot be confused with torch's.
+    symbols = subprocess.check_output(["nm", "-D", library], text=True, timeout=60)
+    assert not re.search(r" _*cuda[A-Z]", symbols)
+
+
+ARCHITECTURES = st.builds(
+    "{}.{}{}{}".format,
+    st.integers(5, 15),
+    st.integers(0, 9),
+    st.sampled_from(["", "a", "f"]),
+    st.sampled_from(["", "+PTX"]),
+)
+
+
+@given(st.lists(ARCHITECTURES), st.sampled_from([",", ";", " ", "; "]), st.booleans())
+def test_architecture_lists_are_read_in_any_order_and_spelling(names, separator, as_nvcc):
+    words = ["sm_" + name.replace(".", "") if as_nvcc else name for name in names]
+    parsed = host.parse_architectures(separator.join(words), "--arch")
+    assert sorted(parsed) == sorted(set(names))
+    assert parsed == host.parse_architectures(separator.join(reversed(words)), "--arch")
+
+
+@given(st.text("0189.,;af+PTX_sm -x", max_size=8))
+def test_any_other_text_is_refused_or_well_formed(text):
+    try:
+        parsed = host.parse_architectures(text, "--arch")
+    except UsageError as error:
+        assert "--arch" in str(error)
+    else:
+        assert all(re.fullmatch(r"\d+\.\d[af]?(\+PTX)?", name) for name in parsed)

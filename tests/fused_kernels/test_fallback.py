@@ -1,0 +1,250 @@
+"""Missing and broken tools, bad kernels, nodes that differ, and the flags."""
+
+import os
+import re
+import sys
+import sysconfig
+
+import pytest
+import torch
+
+from megatron.config.kernels import KernelConfig
+from megatron.config.parsing import Parser
+from megatron.fused_kernels import loader, selfcheck, toolchain
+from tests.fused_kernels.scene import (
+    REAL_CXX,
+    Scene,
+    assert_one_warning,
+    hurry_batons,
+    needs_compiler,
+    pretend_gpu,
+)
+
+pytestmark = needs_compiler
+
+
+@pytest.fixture
+def scene(tmp_path):
+    return Scene(tmp_path)
+
+
+def test_a_failed_compile_warns_once_and_the_other_kernels_are_used(scene):
+    scene.add_kernel("broken", FORWARD="undeclared_name")
+    trained = scene.train(world=2)
+    assert trained.native == {"square"} and trained.choices["broken"].provider == "PyTorch"
+    log = assert_one_warning(trained, "the compile failed", "undeclared_name", silence="broken")
+    assert "broken.cpp" in log and "-O3" in log
+    silenced = scene.train("--disable-kernels", "broken")
+    assert "WARNING" not in silenced.output and len(scene.compiles()) == 2
+
+
+def test_no_compiler_on_path(scene):
+    trained = scene.train(env={"CXX": "", "PATH": scene.only_on_path()})
+    assert "g++" in assert_one_warning(trained, "no C++ compiler was found", "set CXX")
+
+
+def test_neither_make_nor_python_config_is_needed(scene):
+    path = scene.only_on_path(os.path.basename(REAL_CXX), "as", "ld", "ninja")
+    assert scene.train(env={"CXX": "", "PATH": path}).native == {"square"}
+
+
+def test_a_compiler_without_openmp_builds_a_serial_kernel(scene):
+    refuse = (
+        """case "$*" in *-fopenmp*) echo "error: unsupported option '-fopenmp'"; exit 1; esac"""
+    )
+    assert scene.train(env={"CXX": scene.compiler(first=refuse)}).native == {"square"}
+
+
+def hide_installed_tools(folder):
+    sysconfig.get_path = lambda _: str(folder)
+    toolchain._SYSTEM_NVCC = folder / "absent"
+    sys.path[:] = [path for path in sys.path if not os.path.isdir(f"{path}/nvidia")]
+
+
+def test_no_ninja(scene):
+    changes = [(hide_installed_tools, scene.folder)]
+    trained = scene.train(env={"PATH": scene.only_on_path()}, changes=changes)
+    assert_one_warning(trained, "ninja was not found", "pip install ninja")
+
+
+def test_no_nvcc(scene):
+    env = {"PATH": scene.only_on_path(), "CUDACXX": "", "CUDA_HOME": "", "CUDA_PATH": ""}
+    changes = [(hide_installed_tools, scene.folder), (pretend_gpu, "9.0")]
+    assert_one_warning(scene.train(env=env, changes=changes), "nvcc was not found", "[cuda]")
+
+
+@pytest.mark.parametrize(
+    ("release", "gpu", "driver", "complaint", "phrase"),
+    [
+        ("11.7", "9.0", 13000, "", "too old for sm_90, which needs CUDA 11.8"),
+        ("13.0", "9.0", 12080, "", "too new for the driver, which runs up to CUDA 12.8"),
+        ("13.0", "7.5", 13000, "", "need compute capability 8.0"),
+        ("12.0", "9.0", 13000, "#error -- unsupported GNU version!", "too old for the host comp"),
+        ("13.0", "15.0", 13000, "nvcc fatal : Unsupported gpu architecture", "does not know"),
+    ],
+)
+def test_a_toolkit_that_does_not_suit(scene, release, gpu, driver, complaint, phrase):
+    nvcc = scene.nvcc(release, first=f"echo '{complaint}'; exit 1")
+    trained = scene.train(env={"CUDACXX": nvcc}, changes=[(pretend_gpu, gpu, driver)])
+    assert_one_warning(trained, phrase)
+    assert len(scene.compiles()) == bool(complaint)
+
+
+def test_an_old_nvcc_is_asked_only_for_what_it_supports(scene):
+    env = {"CUDACXX": scene.nvcc("11.7"), "TORCH_CUDA_ARCH_LIST": "Volta;7.5;8.0 9.0+PTX"}
+    scene.train(env=env, changes=[(pretend_gpu, "8.6")])
+    assert re.findall(r",code=(\w+)", scene.compiles()[0][3]) == ["sm_80"]
+
+
+def set_torch_cuda(version):
+    torch.version.cuda = version
+
+
+def test_different_gpus_and_toolkits_never_share_an_entry(scene):
+    def build(arch, release, torch_cuda="12.8"):
+        env, changes = {"CUDACXX": scene.nvcc(release)}, [(set_torch_cuda, torch_cuda)]
+        return scene.command("build", "--arch", arch, env=env, changes=changes)
+
+    build("8.0", "13.0")  # though torch has another CUDA version
+    assert "(changed: GPU architectures (8.0 -> 9.0))" in build("9.0", "13.0")
+    assert "(changed: CUDA toolkit (13.0.88 -> 13.1.88))" in build("9.0", "13.1")
+    assert "(changed: torch's CUDA version (12.8 -> 13.0))" in build("9.0", "13.1", "13.0")
+    assert "uilding" not in build("8.0", "13.0")
+    assert len(scene.files("library.so")) == 4 + 1  # and the CPU's
+
+
+def test_nvcc_from_its_wheel_is_found_when_the_one_on_path_is_too_old(scene):
+    scene.nvcc(name="site/nvidia/cu13/bin/nvcc")
+    (libraries := scene.folder / "site/nvidia/cu13/lib").mkdir()
+    (libraries / "libcudart_static.a").touch()
+    old = scene.nvcc("11.0", "old/nvcc")
+    env = {"CUDACXX": "", "CUDA_HOME": "", "PATH": f"{old.parent}:{os.environ['PATH']}"}
+    changes = [(hide_toolkits_but, scene.folder / "site")]
+    scene.command("build", "--arch", "9.0", env=env, changes=changes)
+    assert f"-L{libraries} -gencode=arch=compute_90,code=sm_90" in scene.compiles()[-1][3]
+
+
+def hide_toolkits_but(site):
+    toolchain._SYSTEM_NVCC = site / "absent"
+    sys.path.insert(0, str(site))
+
+
+def limit_checks(seconds):
+    selfcheck.CHECK_SECONDS = (seconds, seconds)
+
+
+def test_bad_kernels_are_set_aside_and_the_good_ones_are_used(scene):
+    """In the real child. The kernels are checked in the order of their names."""
+    scene.add_kernel("crashes", BEFORE="*(volatile int*)0 = 1")
+    scene.add_kernel("good")
+    scene.add_kernel("hangs", BEFORE="for (;;) pause()")
+    scene.add_kernel("refuses", BEFORE="return 7")
+    scene.add_kernel("unreached")
+    scene.add_kernel("wrong_backward", BACKWARD="(x)")
+    scene.add_kernel("wrong_forward", FORWARD="(x)")
+    with (scene.sources / "square.h").open("a") as header:
+        header.write('extern "C" int pause();\n')
+    trained = scene.train(world=2, changes=[(limit_checks, 5)], real_child=True)
+    assert trained.native == {"good", "square"}
+    for name, phrase in {
+        "crashes": "crashed in its self-check (Segmentation fault)",
+        "hangs": "self-check hung",
+        "refuses": "returned status 7",
+        "unreached": "never called it",
+        "wrong_backward": "disagrees with its twin in its self-check (backward differs)",
+        "wrong_forward": "forward differs",
+    }.items():
+        assert phrase in trained.choices[name].reason
+    silence = "crashes hangs refuses unreached wrong_backward wrong_forward"
+    assert "library.py" in assert_one_warning(trained, silence=silence)  # the crash's stack
+
+
+def test_a_miscompiled_entry_is_replaced_with_no_cleaning(scene):
+    miscompile = "sed -i 's/(2 \\* (x))/0/' src/square.h"
+    assert not scene.train(env={"CXX": scene.compiler("bad", first=miscompile)}).native
+    healed = scene.train()
+    assert healed.native == {"square"} and "failed its self-check" in healed.output
+    assert scene.train().choices["square"].reason == "cached"
+
+
+def lacking_on_node_1(scene):
+    return lambda rank: (
+        {"CXX": "absent", "MEGATRON_KERNEL_CACHE": scene.folder / "own"} if rank >= 2 else {}
+    )
+
+
+def test_one_node_without_a_kernel_is_named_and_nobody_uses_it(scene):
+    trained = scene.train(world=4, nodes=2, env=lacking_on_node_1(scene))
+    assert not trained.native and len(scene.compiles()) == 1
+    assert_one_warning(trained, "on node-1 (ranks 2, 3), so no rank uses it")
+    assert "node-1" in trained.choices["square"].reason
+
+
+def test_require_ends_all_ranks_with_the_cause(scene):
+    options = {"world": 4, "nodes": 2, "env": lacking_on_node_1(scene)}
+    with scene.start("--fused-kernels", "require", **options) as ranks:
+        assert ranks.wait() == [1] * 4
+        assert "CXX=absent was not found on node-1" in ranks.output()
+        assert "Traceback" not in ranks.output()
+
+
+def test_require_fails_on_a_bad_self_check_but_repairs_a_cache(scene):
+    scene.train()
+    (library,) = scene.files("library.so")
+    library.write_bytes(b"")
+    library.parent.with_suffix(".baton").write_text("")
+    trained = scene.train("--fused-kernels", "require", changes=[(hurry_batons, 0.3)])
+    assert trained.native == {"square"}
+    scene.add_kernel("square", FORWARD="0")
+    with scene.start("--fused-kernels", "require") as ranks:
+        assert ranks.wait() == [1] and "disagrees with its twin" in ranks.output()
+
+
+def test_nodes_with_different_kernels_are_refused(scene):
+    other = Scene(scene.folder / "other")
+    other.add_kernel("extra")
+    with scene.start(world=2, nodes=2, env=lambda rank: other.env if rank else {}) as ranks:
+        assert ranks.wait() == [2, 2]
+        assert "Rank 1 on node-1 and rank 0 differ in their kernels: extra" in ranks.output()
+
+
+def test_off_builds_nothing_and_touches_no_folder(scene):
+    trained = scene.train("--fused-kernels", "off", world=2)
+    assert trained.choices["square"].reason == "turned off by --fused-kernels off"
+    assert not scene.compiles() and not scene.cache.exists() and "WARNING" not in trained.output
+
+
+def only_the_tiny_kernels():
+    loader.importlib = type("Nothing", (), {"import_module": staticmethod(lambda _: None)})
+
+
+def test_a_fusion_flag_keeps_its_kernel_from_being_built_or_loaded(scene):
+    for name in ("masked_softmax", "bias_dropout_add", "rope"):
+        scene.add_kernel(name)
+    flags = ["--no-scaled-masked-softmax-fusion", "--no-bias-dropout-fusion"]
+    options = {"names": None, "changes": [(only_the_tiny_kernels,)]}
+    trained = scene.train(*flags, "--fused-kernels", "require", **options)
+    assert trained.native == {call[2] for call in scene.compiles()} == {"rope", "square"}
+    assert trained.choices["masked_softmax"].reason == "turned off by --no-masked-softmax-fusion"
+    assert scene.train("--no-rope-fusion", **options).native.isdisjoint({"rope"})  # though cached
+
+
+@pytest.mark.parametrize(
+    ("flag", "kernels"),
+    [
+        ("--no-masked-softmax-fusion", {"masked_softmax"}),
+        ("--no-bias-dropout-fusion", {"bias_dropout_add", "bias_dropout_add_norm"}),
+        ("--no-bias-swiglu-fusion", {"swiglu"}),
+        ("--no-rope-fusion", {"rope"}),
+        ("--no-gradient-accumulation-fusion", {"weight_gradient"}),
+        ("--no-persist-layer-norm", {"norm", "bias_dropout_add_norm"}),
+    ],
+)
+def test_each_flag_turns_off_only_its_own_kernels(flag, kernels):
+    config = Parser("job", "", [KernelConfig]).read([flag]).check()[KernelConfig]
+    assert {name for name in loader.OWN_KERNELS if config.turned_off_by(name)} == kernels
+
+
+def test_an_unknown_name_gets_the_nearest(scene):
+    with scene.start("--disable-kernels", "sqare") as ranks:
+        assert ranks.wait() == [2] and "Did you mean square?" in ranks.output()
