@@ -111,12 +111,15 @@ class ExpertConfig(Section):
                 f"--moe-router-load-balancing-type has {len(kinds)} values and "
                 f"--moe-aux-loss-coeff {len(weights)}. Give one weight per type."
             )
-        if k == 1 and self.moe_router_score_function == "softmax":
-            if not self.moe_router_pre_softmax:
-                yield (
-                    "With --moe-router-topk 1, a softmax over the chosen expert is always 1, so "
-                    "the router could not learn. Add --moe-router-pre-softmax."
-                )
+        if (
+            k == 1
+            and self.moe_router_score_function == "softmax"
+            and not self.moe_router_pre_softmax
+        ):
+            yield (
+                "With --moe-router-topk 1, a softmax over the chosen expert is always 1, so "
+                "the router could not learn. Add --moe-router-pre-softmax."
+            )
         groups, chosen = self.moe_router_num_groups, self.moe_router_group_topk
         if bool(groups) != bool(chosen):
             yield "--moe-router-num-groups and --moe-router-group-topk go together. Give both."

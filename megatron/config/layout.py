@@ -138,3 +138,11 @@ class Workload:
                 f"Expert x expert-tensor x pipeline parallel sizes need a multiple of {needed} "
                 f"ranks, and {self.world_size} were launched."
             )
+        dense = parallel.tensor_model_parallel_size * parallel.context_parallel_size
+        if parallel.use_tp_pp_dp_mapping and size * tensor != dense:
+            yield (
+                "With --use-tp-pp-dp-mapping, experts and dense layers would disagree on the "
+                "stages unless expert x expert-tensor sizes equal tensor x context. Remove it."
+            )
+        if parallel.tensor_model_parallel_size > 1 and not parallel.sequence_parallel:
+            yield "Experts with tensor parallelism need --sequence-parallel. Add it."

@@ -124,7 +124,7 @@ class ParallelConfig(Section):
 
     def problems(self) -> Iterator[str]:
         if self.overlap_param_gather and not self.use_distributed_optimizer:
-            yield "--overlap-param-gather needs --use-distributed-optimizer. Add it, or remove both."
+            yield "--overlap-param-gather needs --use-distributed-optimizer. Add that too."
         if self.use_torch_fsdp2 and self.use_distributed_optimizer:
             yield (
                 "--use-torch-fsdp2 already splits the optimizer's state. "

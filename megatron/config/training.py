@@ -48,9 +48,6 @@ class TrainingConfig(Section):
         False, "Divide by the unmasked tokens of the global batch, not of each micro-batch."
     )
     seed: int = flag(1234, "Seeds weights, dropout and the sample order.", minimum=0, below=2**32)
-    data_parallel_random_init: bool = flag(
-        False, "Each replica draws from its own seed. Weights still start equal, as replica 0's."
-    )
     use_cpu_initialization: bool = flag(
         False, "Draw initial weights on the host, so that CPU and GPU runs start alike."
     )

@@ -1,0 +1,186 @@
+"""A training command: all of its sections, checked against each other and the number of ranks."""
+
+import argparse
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+from megatron.config.batches import BatchPlan
+from megatron.config.checkpoint import CheckpointConfig
+from megatron.config.compat import FOREIGN_FLAGS, ForeignFlag
+from megatron.config.data import DataConfig
+from megatron.config.flags import Section, flags_of
+from megatron.config.kernels import KernelConfig
+from megatron.config.layout import Workload
+from megatron.config.logging import LoggingConfig
+from megatron.config.model import ModelConfig
+from megatron.config.optimizer import OptimizerConfig, PrecisionConfig, ScheduleConfig
+from megatron.config.parallel import ParallelConfig
+from megatron.config.parsing import Parsed, Parser
+from megatron.config.runtime import RuntimeConfig
+from megatron.config.tokenizer import TokenizerConfig
+from megatron.config.training import TrainingConfig
+
+S = TypeVar("S", bound=Section)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    model: ModelConfig
+    parallel: ParallelConfig
+    precision: PrecisionConfig
+    optimizer: OptimizerConfig
+    schedule: ScheduleConfig
+    training: TrainingConfig
+    data: DataConfig
+    tokenizer: TokenizerConfig
+    checkpoint: CheckpointConfig
+    logging: LoggingConfig
+    kernels: KernelConfig
+    runtime: RuntimeConfig
+    world_size: int
+    hints: tuple[ForeignFlag, ...] = ()
+    sections: Mapping[type[Section], Any] = field(default_factory=dict, repr=False)
+
+    def __getitem__(self, section: type[S]) -> S:
+        """Any section by its class, also one that a fork added."""
+        return self.sections[section]
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self.world_size // self.parallel.replica_size
+
+    @cached_property
+    def batches(self) -> BatchPlan:
+        return BatchPlan(self.training, self.data.seq_length, self.data_parallel_size)
+
+    @property
+    def sample_counts(self) -> tuple[int, int, int]:
+        """The samples that training, validation and the test ask for."""
+        evaluation = max(0, self.training.eval_iters) * self.batches.final_size
+        validations = self.batches.train_iters // self.training.eval_interval + 1
+        return self.batches.train_samples, validations * evaluation, evaluation
+
+    def facts(self) -> dict[str, Any]:
+        """The flags on which all ranks must agree, as JSON."""
+        facts: dict[str, Any] = {}
+        for kind, section in self.sections.items():
+            for declared in flags_of(kind):
+                value = getattr(section, declared.field)
+                if not declared.per_node:
+                    # A switch is shown as whether it was given.
+                    facts[declared.name] = (
+                        value != declared.default if declared.kind is bool else value
+                    )
+                elif kind is CheckpointConfig:
+                    facts[declared.name] = "given" if value else None
+        return facts
+
+
+SECTIONS: dict[str, type[Section]] = {
+    member.name: member.type
+    for member in dataclasses.fields(Config)
+    if isinstance(member.type, type) and issubclass(member.type, Section)
+}
+
+
+def training_parser(extra: Sequence[type[Section]] = (), prog: str = "pretrain_gpt.py") -> Parser:
+    parser = Parser(prog, "Pretrain a GPT.", [*SECTIONS.values(), *extra])
+    own = {name for section in extra for declared in flags_of(section) for name in declared.names}
+    for foreign in FOREIGN_FLAGS:
+        if foreign.name not in own:
+            syntax: Any = {"nargs": "*"} if foreign.takes_values else {"action": "store_true"}
+            hidden = argparse.SUPPRESS
+            parser.add_argument(
+                foreign.name, dest=foreign.name, default=hidden, help=hidden, **syntax
+            )
+    return parser
+
+
+def parse_config(
+    argv: Sequence[str], world_size: int | None = None, extra: Sequence[type[Section]] = ()
+) -> Config:
+    """Raises a UsageError that lists every problem. With no `world_size`, takes the smallest."""
+    return config_from(training_parser(extra).read(argv), world_size)
+
+
+def config_from(parsed: Parsed, world_size: int | None) -> Config:
+    foreign = [known for known in FOREIGN_FLAGS if parsed.given(known.name)]
+    parsed.problems += [
+        f"{known.name} changes results in a way that Keel does not implement. {known.reason}."
+        for known in foreign
+        if known.refused
+    ]
+
+    def have(*sections: type[Section]) -> bool:
+        return all(section in parsed.sections for section in sections)
+
+    if have(ParallelConfig):
+        world_size = world_size or _smallest_world(parsed[ParallelConfig])
+    if have(ModelConfig, DataConfig):
+        parsed.problems += _length_problems(parsed[ModelConfig], parsed[DataConfig])
+    if world_size and have(ModelConfig, DataConfig, ParallelConfig, TrainingConfig):
+        parsed.problems += _layout_problems(parsed, world_size)
+    parsed.check()
+    return Config(
+        **{name: parsed.sections[section] for name, section in SECTIONS.items()},
+        world_size=world_size or 1,
+        hints=tuple(foreign),
+        sections=parsed.sections,
+    )
+
+
+def _smallest_world(parallel: ParallelConfig) -> int:
+    experts = parallel.expert_model_parallel_size * parallel.expert_tensor_parallel_size
+    return math.lcm(parallel.replica_size, experts * parallel.pipeline_model_parallel_size)
+
+
+def _length_problems(model: ModelConfig, data: DataConfig) -> Iterator[str]:
+    if data.seq_length > model.max_position_embeddings:
+        yield (
+            f"--seq-length {data.seq_length} exceeds --max-position-embeddings "
+            f"{model.max_position_embeddings}. Raise that to {data.seq_length}."
+        )
+
+
+def _layout_problems(parsed: Parsed, world_size: int) -> Iterator[str]:
+    parallel, training = parsed[ParallelConfig], parsed[TrainingConfig]
+    length = parsed[DataConfig].seq_length
+    workload = Workload(
+        parsed[ModelConfig],
+        length,
+        training.micro_batch_size,
+        training.global_batch_size,
+        world_size,
+    )
+    if problems := list(workload.problems(parallel)):
+        if nearest := workload.nearest(parallel):
+            problems[-1] += f"\nThe nearest layouts that work on {world_size} ranks:"
+            problems[-1] += "".join(f"\n  {flags}" for flags in nearest)
+        yield from problems
+    if world_size % parallel.replica_size == 0:
+        batches = BatchPlan(training, length, world_size // parallel.replica_size)
+        problems = list(batches.problems())
+        yield from problems
+        if not problems and ScheduleConfig in parsed.sections:
+            yield from _run_length_problems(parsed[ScheduleConfig], training, batches)
+
+
+def _run_length_problems(
+    schedule: ScheduleConfig, training: TrainingConfig, batches: BatchPlan
+) -> Iterator[str]:
+    if training.train_samples and not batches.train_iters:
+        yield (
+            f"--train-samples {training.train_samples} is less than one global batch of "
+            f"{batches.size_at(0)}. Raise it."
+        )
+    decay = schedule.decay_samples(batches.final_size, batches.train_samples)
+    warmup = schedule.warmup_samples(batches.final_size, batches.train_samples)
+    if decay and warmup >= decay:
+        yield (
+            f"Warm-up takes {warmup:g} samples, but the decay already ends after {decay}. Shorten "
+            "the warm-up, or set a later end with --lr-decay-iters or --lr-decay-samples."
+        )
