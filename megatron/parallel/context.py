@@ -1,0 +1,117 @@
+"""Context parallelism: each sequence is cut in 2 x ranks pieces, and rank i keeps i and its mirror.
+
+An early piece attends to little and its mirror to much, so every rank has the same work. A rank
+gathers all keys and values for its attention, drops them, and gathers them again for backward.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.parallel.recompute import inside_recomputed
+from megatron.parallel.regions import gathered, scattered_sum
+from megatron.runtime.comm import Group
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def _pieces(rank: int, size: int) -> tuple[int, int]:
+    return rank, 2 * size - 1 - rank
+
+
+def _in_rank_order(size: int) -> list[int]:
+    return [piece for rank in range(size) for piece in _pieces(rank, size)]
+
+
+def own_pieces(x: Tensor, group: Group, dim: int = 0) -> Tensor:
+    """This rank's part of a whole sequence."""
+    if group.size == 1:
+        return x
+    pieces = x.chunk(2 * group.size, dim)
+    return torch.cat([pieces[index] for index in _pieces(group.rank, group.size)], dim)
+
+
+def whole_sequence(x: Tensor, group: Group) -> Tensor:
+    """Undo `own_pieces` along dimension 0, outside autograd."""
+    if group.size == 1:
+        return x
+    pieces = dict(
+        zip(_in_rank_order(group.size), gathered(x, group).chunk(2 * group.size), strict=True)
+    )
+    return torch.cat([pieces[index] for index in sorted(pieces)])
+
+
+class _Borrowed:
+    """The gathered keys and values. Autograd saves where its views lie, not their memory."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.whole: Tensor | None = None
+
+    def pack(self, saved: Tensor) -> Any:
+        assert self.whole is not None
+        if saved.untyped_storage().data_ptr() == self.whole.untyped_storage().data_ptr():
+            return saved.size(), saved.stride(), saved.storage_offset()
+        return saved.detach()
+
+    def unpack(self, packed: Any) -> Tensor:
+        assert self.whole is not None
+        return packed if isinstance(packed, Tensor) else self.whole.as_strided(*packed)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, borrowed: _Borrowed) -> Tensor:
+        ctx.borrowed = borrowed
+        return whole_sequence(own, borrowed.group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        ctx.borrowed.whole, group = None, ctx.borrowed.group
+        pieces = grad.chunk(2 * group.size)
+        return scattered_sum(
+            torch.cat([pieces[i] for i in _in_rank_order(group.size)]), group
+        ), None
+
+
+class _GatherAgain(torch.autograd.Function):
+    """Passes attention's output through, so that its backward runs just before attention's."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, own: Tensor, borrowed: _Borrowed) -> Tensor:
+        ctx.borrowed, borrowed.whole = borrowed, None
+        ctx.save_for_backward(own)
+        return output.view_as(output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        ctx.borrowed.whole = whole_sequence(ctx.saved_tensors[0], ctx.borrowed.group)
+        return grad, None, None
+
+
+def attend_across(attend: Attend, q: Tensor, k: Tensor, v: Tensor, group: Group) -> Tensor:
+    """Causal attention over whole sequences, from this rank's pieces [s, b, heads, d].
+
+    `attend` takes queries that are the last of its keys' positions.
+    """
+    if group.size == 1:
+        return attend(q, k, v)
+    own, borrowed = torch.cat([k, v], -1), _Borrowed(group)
+    whole = _Gather.apply(own, borrowed)
+    k, v = whole.split([k.shape[-1], v.shape[-1]], -1)
+    # Recomputation saves nothing anyway, and its own hooks must stay the innermost.
+    dropping = whole.requires_grad and not inside_recomputed()
+    hooks: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    if dropping:
+        borrowed.whole = whole.detach()
+        hooks = torch.autograd.graph.saved_tensors_hooks(borrowed.pack, borrowed.unpack)
+    outputs = []
+    with hooks:
+        for piece, index in zip(q.chunk(2), _pieces(group.rank, group.size), strict=True):
+            end = (index + 1) * len(piece)
+            outputs.append(attend(piece, k[:end], v[:end]))
+    output = torch.cat(outputs)
+    return _GatherAgain.apply(output, own.detach(), borrowed) if dropping else output

@@ -1,0 +1,112 @@
+"""One interface for the three routes by which a gradient reaches its fp32 buffer.
+
+A layer adds to the buffer directly, or autograd delivers a gradient, or a direct addition is put
+off until the pipeline is idle. A tied weight takes two routes at once.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from megatron.config.errors import RunError
+from megatron.fused_kernels.ops import accumulate_weight_gradient
+
+Work = Callable[[], object]
+
+# A global, not a thread local: on a GPU, backward runs on autograd's own thread.
+_put_off: list[Work] | None = None
+
+
+@contextlib.contextmanager
+def putting_off(queue: list[Work] | None) -> Iterator[None]:
+    """Inside, direct additions join `queue` instead of running. None runs them at once."""
+    global _put_off
+    _put_off = queue
+    try:
+        yield
+    finally:
+        _put_off = None
+
+
+class GradientSum:
+    """A parameter's gradient over one update. Calls `on_complete` after the last contribution."""
+
+    def __init__(self, name: str, weight: Tensor, buffer: Tensor, on_complete: Work) -> None:
+        self.buffer = buffer
+        self._name, self._weight, self._on_complete = name, weight, on_complete
+        self.reset()
+        vars(weight).update(gradient_sum=self, main_grad=buffer)
+        # This node runs once per backward, after every use of the weight, even when all of them
+        # added directly and gave autograd nothing. A tensor hook would not run then.
+        self._node = torch.autograd.graph.get_gradient_edge(weight).node
+        self._hook = self._node.register_hook(self._after_backward)
+
+    def reset(self) -> None:
+        self.in_last_backward = False
+        self._waiting, self._backward_done, self._complete = 0, False, False
+
+    def close(self) -> None:
+        """Undo the cycle through autograd's node, which Python's collector cannot see."""
+        self._hook.remove()
+        del vars(self._weight)["gradient_sum"]
+
+    def add(self, work: Work, *, at_once: bool = False) -> None:
+        """Run `work`, which adds to `buffer`, now or when the schedule says."""
+        self._refuse_if_complete()
+        if at_once or _put_off is None:
+            work()
+            return
+
+        def later() -> None:
+            work()
+            self._waiting -= 1
+            self._finish()
+
+        self._waiting += 1
+        _put_off.append(later)
+
+    def _after_backward(self, *_: object) -> None:
+        if self._weight.grad is not None:
+            self._refuse_if_complete()
+            self.buffer.add_(self._weight.grad)
+            self._weight.grad = None
+        self._backward_done = self.in_last_backward
+        self._finish()
+
+    def _finish(self) -> None:
+        if self._backward_done and not self._waiting and not self._complete:
+            self._complete = True
+            self._on_complete()
+
+    def _refuse_if_complete(self) -> None:
+        if self._complete:
+            raise RunError(
+                f"{self._name} got a gradient after its sum was sent to the other replicas. "
+                "A weight that is used twice must not be under reentrant checkpointing: pass "
+                "use_reentrant=False to torch.utils.checkpoint."
+            )
+
+
+def contribute(
+    weight: Tensor, add_to: Callable[[Tensor], object], *, at_once: bool = False
+) -> Tensor | None:
+    """Have `add_to` add to the weight's fp32 gradient. Returns what backward owes autograd.
+
+    Pass `at_once` for an addition that would hold much memory if it were put off.
+    """
+    total: GradientSum | None = getattr(weight, "gradient_sum", None)
+    if total is not None:
+        total.add(lambda: add_to(total.buffer), at_once=at_once)
+        return None
+    gradient = torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
+    add_to(gradient)
+    return gradient.to(weight.dtype)
+
+
+def contribute_product(weight: Tensor, grad_output: Tensor, input: Tensor) -> Tensor | None:
+    """The gradient of a linear layer's weight, from grad_output [t, out] and input [t, in]."""
+    if not hasattr(weight, "gradient_sum"):
+        return grad_output.t() @ input
+    return contribute(weight, lambda total: accumulate_weight_gradient(total, grad_output, input))

@@ -1,0 +1,124 @@
+"""Linear layers whose matrix is cut over the tensor-parallel ranks. Activations are [s, b, ...]."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron.parallel.gradients import contribute_product
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.placement import Placement, copied, cut, parameter, uncut
+from megatron.parallel.products import gather_then_multiply, multiply_then_scatter
+from megatron.runtime import comm
+from megatron.runtime.comm import Transfer
+
+_ONE_RANK = Mesh()
+
+
+class _ByColumns(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, mesh: Mesh) -> Tensor:
+        # The weight is kept as itself: a saved tensor may come back without its gradient sum.
+        ctx.weight, ctx.mesh = weight, mesh
+        ctx.save_for_backward(x)
+        if not mesh.sequence_parallel:
+            return F.linear(x, weight, bias)
+        product, _ = gather_then_multiply(x, weight.t(), mesh)
+        return product if bias is None else product.add_(bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), weight, mesh = ctx.saved_tensors, ctx.weight, ctx.mesh
+        if mesh.sequence_parallel:
+            # Only this rank's rows were saved. The others return during the first product.
+            part, x = x.contiguous(), x.new_empty(grad.shape[0], x.shape[1])
+            gathering = comm.all_gather(x, part, mesh.tensor, wait=False)
+            grad_x, summing = multiply_then_scatter(grad, weight, mesh)
+        else:
+            gathering, grad_x = Transfer(), torch.mm(grad, weight)
+            summing = comm.all_reduce(grad_x, mesh.tensor, wait=False)
+        gathering.wait()
+        grad_weight = contribute_product(weight, grad, x) if ctx.needs_input_grad[1] else None
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        summing.wait()
+        return grad_x, grad_weight, grad_bias, None
+
+
+class _ByRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, mesh: Mesh) -> Tensor:
+        ctx.weight, ctx.mesh = weight, mesh
+        ctx.save_for_backward(x)
+        if mesh.sequence_parallel:
+            product, summing = multiply_then_scatter(x, weight.t(), mesh)
+            summing.wait()
+        else:
+            product = F.linear(x, weight)
+            comm.all_reduce(product, mesh.tensor)
+        return product
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), weight, mesh = ctx.saved_tensors, ctx.weight, ctx.mesh
+        if mesh.sequence_parallel:
+            grad_x, grad = gather_then_multiply(grad, weight, mesh)
+        else:
+            grad_x = torch.mm(grad, weight)
+        return (
+            grad_x,
+            contribute_product(weight, grad, x) if ctx.needs_input_grad[1] else None,
+            None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, mesh: Mesh = _ONE_RANK) -> Tensor:
+    """`F.linear`, with the weight's gradient summed in fp32. `mesh` holds its other columns."""
+    return _ByColumns.apply(x.flatten(0, -2), weight, bias, mesh).unflatten(0, (-1, *x.shape[1:-1]))
+
+
+class ColumnParallelLinear(nn.Module):
+    """From the residual stream to this rank's share of the outputs.
+
+    `blocks` outputs lie side by side, and the rank has its share of each.
+    """
+
+    def __init__(
+        self, inputs: int, outputs: int, mesh: Mesh, *, bias: bool, std: float, blocks: int = 1
+    ) -> None:
+        super().__init__()
+        self.mesh = mesh
+        rows = cut(outputs, mesh.tensor, blocks=blocks)
+        self.weight = parameter(Placement((rows, uncut(inputs)), "split", std=std))
+        self.bias = parameter(Placement((rows,), "split")) if bias else None
+
+    def forward(self, x: Tensor, *, add_bias: bool = True) -> Tensor:
+        """Pass `add_bias=False` when the next kernel adds `self.bias` on its way."""
+        return linear(x, self.weight, self.bias if add_bias else None, self.mesh)
+
+
+class RowParallelLinear(nn.Module):
+    """From this rank's share of the inputs to the residual stream."""
+
+    def __init__(self, inputs: int, outputs: int, mesh: Mesh, *, bias: bool, std: float) -> None:
+        super().__init__()
+        self.mesh = mesh
+        cuts = uncut(outputs), cut(inputs, mesh.tensor)
+        self.weight = parameter(Placement(cuts, "split", std=std))
+        self.bias = parameter(copied((outputs,), mesh)) if bias else None
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The product, and the bias, which is added together with dropout and the residual."""
+        product = _ByRows.apply(x.flatten(0, -2), self.weight, self.mesh)
+        return product.unflatten(0, (-1, *x.shape[1:-1])), self.bias
+
+
+class CopiedLinear(nn.Module):
+    """A small projection of the residual stream that every tensor-parallel rank holds whole."""
+
+    def __init__(self, inputs: int, outputs: int, mesh: Mesh, *, std: float) -> None:
+        super().__init__()
+        self.weight = parameter(copied((outputs, inputs), mesh, std=std))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight)

@@ -1,0 +1,103 @@
+"""The groups of ranks, in Megatron-LM's rank order."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from megatron.config.model import ModelConfig
+from megatron.config.parallel import ParallelConfig
+from megatron.runtime.comm import Group, new_group
+from megatron.runtime.job import Job
+
+_ALONE = Group("this rank")
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """This rank's groups. `Mesh()` is one process on the CPU."""
+
+    config: ParallelConfig = field(default_factory=ParallelConfig)
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    world: Group = _ALONE
+    tensor: Group = _ALONE
+    context: Group = _ALONE
+    data: Group = _ALONE
+    pipeline: Group = _ALONE
+    replicas: Group = _ALONE  # data x context: the ranks that hold the same dense weights
+    embedding: Group = _ALONE  # the two ends of the pipeline
+    kv_head: Group = _ALONE  # the tensor-parallel ranks that share one K/V head
+    expert: Group = _ALONE
+    expert_tensor: Group = _ALONE
+    expert_replicas: Group = _ALONE
+    sequence: Group = _ALONE  # tensor x context: the ranks that route one micro-batch's tokens
+
+    @property
+    def sequence_parallel(self) -> bool:
+        return self.config.sequence_parallel
+
+
+def rank_families(sizes: dict[str, int], axes: Sequence[str]) -> list[list[int]]:
+    """The sets of ranks that differ only along `axes`. `sizes` lists the fastest axis first."""
+    names = list(reversed(sizes))
+    grid = np.arange(math.prod(sizes.values())).reshape([sizes[name] for name in names])
+    grid = grid.transpose(sorted(range(len(names)), key=lambda index: names[index] in axes))
+    return grid.reshape(-1, math.prod(sizes[axis] for axis in axes)).tolist()
+
+
+def axis_sizes(config: ParallelConfig, world_size: int, *, experts: bool = False) -> dict[str, int]:
+    """The grid of ranks as dense layers read it, or as experts do."""
+    sizes = {"tensor": config.tensor_model_parallel_size, "context": config.context_parallel_size}
+    if experts:
+        sizes = {
+            "tensor": config.expert_tensor_parallel_size,
+            "expert": config.expert_model_parallel_size,
+        }
+    pipeline = {"pipeline": config.pipeline_model_parallel_size}
+    data = {"data": world_size // math.prod((sizes | pipeline).values())}
+    return sizes | (pipeline | data if config.use_tp_pp_dp_mapping else data | pipeline)
+
+
+def build_mesh(config: ParallelConfig, model: ModelConfig, job: Job) -> Mesh:
+    """Make the process groups. All ranks call it."""
+    dense = axis_sizes(config, job.world_size)
+    pipelines = rank_families(dense, ["pipeline"])
+    sharing = max(1, config.tensor_model_parallel_size // model.kv_heads)
+    families = {
+        "world": [list(range(job.world_size))],
+        "tensor": rank_families(dense, ["tensor"]),
+        "context": rank_families(dense, ["context"]),
+        "data": rank_families(dense, ["data"]),
+        "pipeline": pipelines,
+        "replicas": rank_families(dense, ["data", "context"]),
+        "embedding": [sorted({ranks[0], ranks[-1]}) for ranks in pipelines],
+        "kv_head": np.arange(job.world_size).reshape(-1, sharing).tolist(),
+    }
+    if model.num_experts:
+        sparse = axis_sizes(config, job.world_size, experts=True)
+        families |= {
+            "expert": rank_families(sparse, ["expert"]),
+            "expert_tensor": rank_families(sparse, ["tensor"]),
+            "expert_replicas": rank_families(sparse, ["data"]),
+            "sequence": rank_families(dense, ["tensor", "context"]),
+        }
+    groups = {axis: new_group(_NAMES[axis], ranks, job.rank) for axis, ranks in families.items()}
+    return Mesh(config, job.device, **groups)
+
+
+_NAMES = {
+    "world": "whole-job",
+    "tensor": "tensor-parallel",
+    "context": "context-parallel",
+    "data": "data-parallel",
+    "pipeline": "pipeline",
+    "replicas": "gradient",
+    "embedding": "embedding",
+    "kv_head": "K/V-head",
+    "expert": "expert",
+    "expert_tensor": "expert-tensor",
+    "expert_replicas": "expert-gradient",
+    "sequence": "tensor-and-context",
+}

@@ -1,0 +1,157 @@
+"""Where a rank's parameter lies in the whole model, and who else holds it."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.shards import Shard
+from megatron.runtime.comm import Group
+
+
+class Span(NamedTuple):
+    """`length` places from `local` in this rank's tensor are those from `whole` in the model's."""
+
+    local: int
+    whole: int
+    length: int
+
+
+class Cut(NamedTuple):
+    """One dimension: its whole size, its size here, and what lies here. The rest is padding."""
+
+    whole: int
+    local: int
+    spans: tuple[Span, ...]
+
+
+def uncut(size: int) -> Cut:
+    return Cut(size, size, (Span(0, 0, size),))
+
+
+def cut(size: int, group: Group, *, blocks: int = 1, padded: int | None = None) -> Cut:
+    """An even share of each of `blocks` equal blocks, such as a gated MLP's gate and up rows."""
+    block = (padded or size) // blocks
+    share = block // group.size
+    starts = [index * block + group.rank * share for index in range(blocks)]
+    spans = [Span(i * share, at, min(share, size - at)) for i, at in enumerate(starts) if at < size]
+    return Cut(size, share * blocks, tuple(spans))
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How a parameter is cut, shared and first drawn.
+
+    `across_tensor` says what the tensor-parallel ranks hold: different parts (split), copies whose
+    gradients must be summed (partial), or copies with equal gradients (equal).
+    """
+
+    cuts: tuple[Cut, ...]
+    across_tensor: Literal["split", "partial", "equal"]
+    mean: float = 0.0
+    std: float = 0.0
+    expert: bool = False  # shared along the expert groups instead of the dense ones
+    vocabulary: bool = False  # an embedding or the output layer
+    tied: bool = False  # both ends of the pipeline hold it
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(dimension.whole for dimension in self.cuts)
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(dimension.local for dimension in self.cuts)
+
+    def groups(self, mesh: Mesh) -> tuple[Group, Group]:
+        """The parameter's tensor-parallel group, and its replicas."""
+        if self.expert:
+            return mesh.expert_tensor, mesh.expert_replicas
+        return mesh.tensor, mesh.replicas
+
+    def shards(self, key: str, flat: Tensor, start: int = 0) -> Iterator[Shard]:
+        """Views of `flat`, which holds the local tensor's elements from `start` on."""
+        used = 0
+        for corner, sizes in _rectangles(self.local_shape, start, start + flat.numel()):
+            rectangle = flat[used : used + math.prod(sizes)].view(sizes)
+            used += rectangle.numel()
+            for spans in itertools.product(*(dimension.spans for dimension in self.cuts)):
+                view, offset = rectangle, []
+                for dim, (at, size, span) in enumerate(zip(corner, sizes, spans, strict=True)):
+                    low, high = max(at, span.local), min(at + size, span.local + span.length)
+                    if low >= high:
+                        break
+                    view = view.narrow(dim, low - at, high - low)
+                    offset.append(span.whole + low - span.local)
+                else:
+                    yield Shard(key, self.shape, tuple(offset), view)
+
+
+def _rectangles(
+    shape: tuple[int, ...], start: int, stop: int
+) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Corners and sizes of the rectangles that make up a range of row-major elements."""
+    if not shape and start < stop:
+        yield (), ()
+    row = math.prod(shape[1:])
+    while shape and start < stop:
+        index, within = divmod(start, row)
+        rows = 0 if within else (stop - start) // row
+        if rows:
+            yield (index, *[0] * len(shape[1:])), (rows, *shape[1:])
+            start += rows * row
+        else:
+            end = min(row, stop - index * row)
+            for corner, sizes in _rectangles(shape[1:], within, end):
+                yield (index, *corner), (1, *sizes)
+            start = index * row + end
+
+
+def parameter(placement: Placement) -> nn.Parameter:
+    """A parameter with no memory yet. `materialize` gives it memory and values."""
+    return place(nn.Parameter(torch.empty(placement.local_shape, device="meta")), placement)
+
+
+def place(weight: nn.Parameter, placement: Placement) -> nn.Parameter:
+    vars(weight)["placement"] = placement
+    return weight
+
+
+def copied(
+    shape: tuple[int, ...],
+    mesh: Mesh,
+    *,
+    mean: float = 0.0,
+    std: float = 0.0,
+    partial: bool = False,
+) -> Placement:
+    """A tensor that every tensor-parallel rank holds whole, and applies to the residual stream.
+
+    Pass `partial` if each rank applies it to its own heads instead.
+    """
+    partial = partial or mesh.sequence_parallel
+    return Placement(tuple(map(uncut, shape)), "partial" if partial else "equal", mean, std)
+
+
+def placement_of(weight: Tensor, mesh: Mesh) -> Placement:
+    """A plain parameter, such as an `nn.Linear`'s, counts as `copied`."""
+    return getattr(weight, "placement", None) or copied(tuple(weight.shape), mesh)
+
+
+def buffer_shards(model: nn.Module) -> list[Shard]:
+    """The buffers that belong in a checkpoint. Every rank that holds one holds the same."""
+    stored = model.state_dict(keep_vars=True)
+    return [Shard.whole(name, buffer) for name, buffer in model.named_buffers() if name in stored]
+
+
+def weight_shards(model: nn.Module, mesh: Mesh) -> list[Shard]:
+    """Views of a model's weights, for one that is not wrapped for training."""
+    return buffer_shards(model) + [
+        shard
+        for name, weight in model.named_parameters()
+        for shard in placement_of(weight, mesh).shards(name, weight.detach().view(-1))
+    ]

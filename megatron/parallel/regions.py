@@ -1,0 +1,96 @@
+"""Collectives as autograd functions: each is a forward move and its backward move."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.parallel.mesh import Mesh
+from megatron.runtime import comm
+from megatron.runtime.comm import Group
+
+Move = Callable[[Tensor, Group, int], Tensor]
+
+
+def _same(x: Tensor, group: Group, dim: int) -> Tensor:
+    return x.view_as(x)
+
+
+def _summed(x: Tensor, group: Group, dim: int) -> Tensor:
+    total = x.clone(memory_format=torch.contiguous_format)
+    comm.all_reduce(total, group)
+    return total
+
+
+def _own_part(x: Tensor, group: Group, dim: int) -> Tensor:
+    return x.chunk(group.size, dim)[group.rank].clone(memory_format=torch.contiguous_format)
+
+
+def gathered(x: Tensor, group: Group, dim: int = 0) -> Tensor:
+    """The ranks' tensors joined along `dim`, outside autograd."""
+    whole = x.new_empty(group.size * x.shape[0], *x.shape[1:])
+    comm.all_gather(whole, x.contiguous(), group)
+    return whole if dim == 0 else torch.cat(whole.chunk(group.size), dim)
+
+
+def scattered_sum(x: Tensor, group: Group, dim: int = 0) -> Tensor:
+    """This rank's part, along `dim`, of the sum over ranks, outside autograd."""
+    whole = x.contiguous() if dim == 0 else torch.cat(x.chunk(group.size, dim))
+    part = whole.new_empty(whole.shape[0] // group.size, *whole.shape[1:])
+    comm.reduce_scatter(part, whole, group)
+    return part
+
+
+class _Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, there: Move, back: Move, group: Group, dim: int) -> Tensor:
+        ctx.back, ctx.group, ctx.dim = back, group, dim
+        return there(x, group, dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.back(grad, ctx.group, ctx.dim), None, None, None, None
+
+
+def _pair(x: Tensor, there: Move, back: Move, group: Group, dim: int = 0) -> Tensor:
+    return x if group.size == 1 else _Pair.apply(x, there, back, group, dim)
+
+
+def share(x: Tensor, group: Group) -> Tensor:
+    """Every rank holds `x`, and is about to do its own part of the work on it."""
+    return _pair(x, _same, _summed, group)
+
+
+def add_up(x: Tensor, group: Group) -> Tensor:
+    """Sum the ranks' partial results."""
+    return _pair(x, _summed, _same, group)
+
+
+def split(x: Tensor, group: Group, dim: int = 0) -> Tensor:
+    """Keep this rank's part of a tensor that every rank holds."""
+    return _pair(x, _own_part, gathered, group, dim)
+
+
+def join(x: Tensor, group: Group, dim: int = 0) -> Tensor:
+    """Join the parts, for work that every rank then repeats."""
+    return _pair(x, gathered, _own_part, group, dim)
+
+
+def join_and_share(x: Tensor, group: Group, dim: int = 0) -> Tensor:
+    """Join the parts, for work that the ranks then divide."""
+    return _pair(x, gathered, scattered_sum, group, dim)
+
+
+def add_up_and_split(x: Tensor, group: Group, dim: int = 0) -> Tensor:
+    return _pair(x, scattered_sum, gathered, group, dim)
+
+
+def from_residual(x: Tensor, mesh: Mesh) -> Tensor:
+    """From the residual stream [s, b, ...] into work that tensor-parallel ranks divide."""
+    return (join_and_share if mesh.sequence_parallel else share)(x, mesh.tensor)
+
+
+def to_residual(x: Tensor, mesh: Mesh) -> Tensor:
+    """From the ranks' partial results [s, b, ...] back to the residual stream."""
+    return (add_up_and_split if mesh.sequence_parallel else add_up)(x, mesh.tensor)

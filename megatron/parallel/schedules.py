@@ -1,0 +1,130 @@
+"""Pipeline schedules as data: a list of actions per rank, simulated before it runs."""
+
+import functools
+from collections import deque
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from megatron.config.errors import RunError
+
+Kind = Literal["forward", "backward", "weights"]
+
+
+class Compute(NamedTuple):
+    """A stage's work on a micro-batch. `weights` is the part of backward that was put off."""
+
+    kind: Kind
+    stage: int
+    micro_batch: int
+
+
+class Message(NamedTuple):
+    """What `source` made, on its way to `target`. It is on the lists of both their ranks."""
+
+    source: Compute
+    target: Compute
+
+
+Action = Compute | Message
+
+
+@dataclass(frozen=True)
+class Schedule:
+    actions: tuple[tuple[Action, ...], ...]  # by pipeline rank
+    stages: int
+    micro_batches: int
+    splits_backward: bool
+    bubble: float  # idle time over busy time, if backward takes twice as long as forward
+
+
+@functools.lru_cache(maxsize=16)
+def build_schedule(
+    ranks: int, chunks: int, micro_batches: int, *, zero_bubble: bool = False, training: bool = True
+) -> Schedule:
+    """1F1B, interleaved if each rank has several chunks. Stage i is on rank i mod `ranks`."""
+    orders = [
+        _one_forward_one_backward(rank, ranks, chunks, micro_batches) for rank in range(ranks)
+    ]
+    splits = zero_bubble and training and ranks > 1
+    if not training:
+        orders = [[work for work in order if work.kind == "forward"] for order in orders]
+    elif splits:
+        orders = [_with_weights_put_off(order, rank) for rank, order in enumerate(orders)]
+    return plan(orders, ranks * chunks, micro_batches, splits)
+
+
+def _one_forward_one_backward(rank: int, ranks: int, chunks: int, count: int) -> list[Compute]:
+    # Micro-batches pass through all chunks in rounds. A round of fewer than `ranks` would leave
+    # the first rank waiting for the last, so spare micro-batches lengthen the rounds instead.
+    number = max(1, count // ranks)
+    bounds = [-(-count * index // number) for index in range(number + 1)]
+    rounds = [range(bounds[index], bounds[index + 1]) for index in range(number)]
+    stages = range(rank, ranks * chunks, ranks)
+    forwards = [Compute("forward", s, m) for one in rounds for s in stages for m in one]
+    backwards = [Compute("backward", s, m) for one in rounds for s in stages[::-1] for m in one]
+    ahead = ranks - 1 - rank
+    if chunks > 1:
+        ahead = 2 * ahead + (chunks - 1) * len(rounds[0])
+    ahead = min(ahead, len(forwards))
+    steady = [work for pair in zip(forwards[ahead:], backwards, strict=False) for work in pair]
+    return forwards[:ahead] + steady + backwards[len(forwards) - ahead :]
+
+
+def _with_weights_put_off(order: list[Compute], lag: int) -> list[Compute]:
+    """ZB-H1 (Qi et al., Zero Bubble Pipeline Parallelism): later ranks lag more, so that no rank
+    holds more micro-batches than the first does under 1F1B."""
+    result, owed = [], deque[Compute]()
+    for work in order:
+        result.append(work)
+        if work.kind == "backward":
+            owed.append(work._replace(kind="weights"))
+            if len(owed) > lag:
+                result.append(owed.popleft())
+    return result + list(owed)
+
+
+def _needs(work: Compute, stages: int) -> Compute | None:
+    if work.kind == "forward":
+        return work._replace(stage=work.stage - 1) if work.stage else None
+    if work.kind == "weights":
+        return work._replace(kind="backward")
+    if work.stage == stages - 1:
+        return work._replace(kind="forward")
+    return work._replace(stage=work.stage + 1)
+
+
+def plan(orders: list[list[Compute]], stages: int, micro_batches: int, splits: bool) -> Schedule:
+    """Add the messages to each rank's order of work, or raise if those orders deadlock.
+
+    Both ranks post a message at the simulated time when it is made. All ranks thus follow one
+    order of messages, and cannot deadlock even where a send blocks until its receive.
+    """
+    cost = {"forward": 1, "backward": 1 if splits else 2, "weights": 1}
+    ends: dict[Compute, int] = {}
+    clocks, queues = [0] * len(orders), [deque(order) for order in orders]
+    timed: list[list[tuple[int, int, Action]]] = [[] for _ in orders]
+    while any(queues):
+        finished = len(ends)
+        for rank, queue in enumerate(queues):
+            while queue and ((needed := _needs(queue[0], stages)) is None or needed in ends):
+                work = queue.popleft()
+                start = max(clocks[rank], ends[needed] if needed else 0)
+                clocks[rank] = ends[work] = start + cost[work.kind]
+                timed[rank].append((start, 1, work))
+                if needed and needed.stage != work.stage:
+                    for end in (rank, needed.stage % len(orders)):
+                        timed[end].append((ends[needed], 0, Message(needed, work)))
+        if len(ends) == finished:
+            waits = (
+                f"rank {rank} needs {describe(_needs(queue[0], stages) or queue[0])}"
+                for rank, queue in enumerate(queues)
+                if queue
+            )
+            raise RunError(f"The pipeline schedule would deadlock: {'; '.join(waits)}.")
+    actions = tuple(tuple(action for *_, action in sorted(entries)) for entries in timed)
+    busy = sum(cost[work.kind] for work in ends) / len(orders)
+    return Schedule(actions, stages, micro_batches, splits, max(clocks) / busy - 1)
+
+
+def describe(work: Compute) -> str:
+    return f"the {work.kind} pass of stage {work.stage}, micro-batch {work.micro_batch}"
