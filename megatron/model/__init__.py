@@ -1,1 +1,20 @@
 """The decoder."""
+
+from megatron.model.attention import SelfAttention
+from megatron.model.decoder import Branches
+from megatron.model.gpt import GPTModel
+from megatron.model.mlp import MLP
+from megatron.model.sequence import Sequences
+from megatron.model.side_losses import add_loss, add_metric
+from megatron.model.stage import Stage
+
+__all__ = [
+    "MLP",
+    "Branches",
+    "GPTModel",
+    "SelfAttention",
+    "Sequences",
+    "Stage",
+    "add_loss",
+    "add_metric",
+]

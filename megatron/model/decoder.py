@@ -1,0 +1,91 @@
+"""Transformer layers, and a stage's stack of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from megatron.config.model import ModelConfig
+from megatron.fused_kernels import ops
+from megatron.model.attention import SelfAttention
+from megatron.model.latent_attention import LatentAttention
+from megatron.model.mlp import MLP
+from megatron.model.norm import Norm
+from megatron.model.sequence import Sequences
+from megatron.model.stage import Stage
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.random import named_stream
+from megatron.parallel.recompute import recomputed
+
+BuildBranch = Callable[[ModelConfig, Mesh, int], nn.Module]
+
+
+def attention_from_flags(config: ModelConfig, mesh: Mesh, layer: int) -> nn.Module:
+    return (LatentAttention if config.multi_latent_attention else SelfAttention)(
+        config, mesh, layer
+    )
+
+
+def mlp_from_flags(config: ModelConfig, mesh: Mesh, layer: int) -> nn.Module:
+    return MLP(config, mesh, layer)
+
+
+@dataclass(frozen=True)
+class Branches:
+    """What builds a layer's two branches from `(config, mesh, layer number)`."""
+
+    attention: BuildBranch = attention_from_flags
+    mlp: BuildBranch = mlp_from_flags
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: ModelConfig, mesh: Mesh, number: int, branches: Branches) -> None:
+        super().__init__()
+        self.config = config
+        self.recomputes_mlp = mesh.config.recomputes("moe" if config.has_experts(number) else "mlp")
+        with named_stream(f"layer {number}"):
+            self.input_layernorm = Norm(config.hidden_size, config, mesh)
+            self.self_attention = branches.attention(config, mesh, number)
+            self.pre_mlp_layernorm = Norm(config.hidden_size, config, mesh)
+            self.mlp = branches.mlp(config, mesh, number)
+
+    def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
+        """From [s, b, h] to [s, b, h]."""
+        dropout = self.config.hidden_dropout if self.training else 0.0
+        skips_from_norm = self.config.apply_residual_connection_post_layernorm
+
+        normed = self.input_layernorm(x)
+        branch, bias = self.self_attention(normed, sequences)
+        skip = normed if skips_from_norm else x
+        normed, x = self.pre_mlp_layernorm.after_adding(branch, bias, skip, dropout)
+        branch, bias = recomputed(self.mlp, normed) if self.recomputes_mlp else self.mlp(normed)
+        return ops.bias_dropout_add(branch, bias, normed if skips_from_norm else x, dropout)
+
+
+class Decoder(nn.Module):
+    """Layers are named by their number in the whole model, on whichever stage they are."""
+
+    def __init__(self, config: ModelConfig, mesh: Mesh, stage: Stage, branches: Branches) -> None:
+        super().__init__()
+        self.parallel = mesh.config
+        self.layers = nn.ModuleDict(
+            {str(number): DecoderLayer(config, mesh, number, branches) for number in stage.layers}
+        )
+        self.final_layernorm = Norm(config.hidden_size, config, mesh) if stage.last else None
+
+    def forward(self, x: Tensor, sequences: Sequences) -> Tensor:
+        layers, count = list(self.layers.values()), self.parallel.recompute_num_layers
+        redone, together = 0, 1
+        if self.parallel.recompute_granularity == "full":
+            uniform = self.parallel.recompute_method == "uniform"
+            redone, together = (len(layers), count) if uniform else (min(count, len(layers)), 1)
+        for start in range(0, redone, together):
+            x = recomputed(_through, layers[start : start + together], x, sequences)
+        x = _through(layers[redone:], x, sequences)
+        return x if self.final_layernorm is None else self.final_layernorm(x)
+
+
+def _through(layers: Sequence[nn.Module], x: Tensor, sequences: Sequences) -> Tensor:
+    for layer in layers:
+        x = layer(x, sequences)
+    return x

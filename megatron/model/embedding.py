@@ -1,0 +1,51 @@
+"""From token ids to the residual stream."""
+
+import dataclasses
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron.config.model import ModelConfig
+from megatron.fused_kernels import ops
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.placement import copied, parameter
+from megatron.parallel.vocabulary import VocabularyMatrix
+
+
+class Embedding(nn.Module):
+    """A last stage that only needs the tied output layer builds it with `embeds=False`."""
+
+    def __init__(self, config: ModelConfig, vocab_size: int, mesh: Mesh, *, embeds: bool) -> None:
+        super().__init__()
+        self.mesh, self.dropout = mesh, config.hidden_dropout
+        hidden, std = config.hidden_size, config.embedding_init_method_std
+        std = config.init_method_std if std is None else std
+        looks_ahead = config.mtp_num_layers > 0  # then the last stage embeds tokens too
+        self.word_embeddings = VocabularyMatrix(
+            vocab_size,
+            config.padded_vocab_size(vocab_size, mesh.tensor.size),
+            hidden,
+            mesh,
+            std=std,
+            tied=looks_ahead or not config.untie_embeddings_and_output_weights,
+        )
+        self.position_embeddings: nn.Module | None = None
+        if embeds and config.position_embedding_type == "learned_absolute":
+            table = copied((config.max_position_embeddings, hidden), mesh, std=std)
+            self.position_embeddings = nn.Module()
+            self.position_embeddings.weight = parameter(
+                dataclasses.replace(table, tied=looks_ahead)
+            )
+
+    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """From ids and positions [s, b] to [s, b, h]."""
+        x = self.word_embeddings(tokens)
+        if self.position_embeddings is not None:
+            if self.mesh.sequence_parallel:
+                positions = positions.chunk(self.mesh.tensor.size)[self.mesh.tensor.rank]
+            x = x + F.embedding(positions, self.position_embeddings.get_parameter("weight"))
+        return (
+            ops.bias_dropout_add(x, None, None, self.dropout)
+            if self.training and self.dropout
+            else x
+        )

@@ -1,0 +1,121 @@
+"""The model: embedding, decoder, output layer. A pipeline stage builds its part of it."""
+
+import torch
+from torch import Tensor, nn
+
+from megatron.config.errors import UsageError
+from megatron.config.model import ModelConfig
+from megatron.fused_kernels.ops import Documents
+from megatron.model.decoder import Branches, Decoder
+from megatron.model.embedding import Embedding
+from megatron.model.look_ahead import LookAhead
+from megatron.model.rotary import rotary_tables
+from megatron.model.sequence import KVCache, Sequences
+from megatron.model.stage import Stage
+from megatron.parallel.context import own_pieces
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.vocabulary import VocabularyMatrix
+
+
+class GPTModel(nn.Module):
+    """Its parameters have no memory until the trainer, or you, call `materialize` on it."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        vocab_size: int,
+        mesh: Mesh | None = None,
+        stage: Stage | None = None,
+        branches: Branches | None = None,
+    ) -> None:
+        super().__init__()
+        mesh, branches = mesh or Mesh(), branches or Branches()
+        stage = stage or Stage(range(config.num_layers))
+        self.config, self.mesh, self.stage = config, mesh, stage
+        untied = config.untie_embeddings_and_output_weights
+        looks_ahead = stage.last and config.mtp_num_layers > 0
+
+        embeds = stage.first or looks_ahead
+        if embeds or (stage.last and not untied):
+            self.embedding = Embedding(config, vocab_size, mesh, embeds=embeds)
+        self.decoder = Decoder(config, mesh, stage, branches)
+        self.mtp = LookAhead(config, mesh, branches) if looks_ahead else None
+        if stage.last and untied:
+            padded = config.padded_vocab_size(vocab_size, mesh.tensor.size)
+            self.output_layer = VocabularyMatrix(
+                vocab_size, padded, config.hidden_size, mesh, std=config.init_method_std
+            )
+        self._input: Tensor | None = None
+        self._rotary: tuple[object, tuple[Tensor, Tensor]] | None = None
+
+    @property
+    def head(self) -> VocabularyMatrix:
+        if self.config.untie_embeddings_and_output_weights:
+            return self.output_layer
+        return self.embedding.word_embeddings
+
+    def set_input_tensor(self, x: Tensor | None) -> None:
+        """The previous stage's output, for the next call."""
+        self._input = x
+
+    def forward(
+        self,
+        tokens: Tensor,
+        position_ids: Tensor | None = None,
+        *,
+        labels: Tensor | None = None,
+        loss_mask: Tensor | None = None,
+        documents: Documents | None = None,
+        cache: KVCache | None = None,
+    ) -> Tensor:
+        """Arguments are [b, s], this rank's part of the sequence under context parallelism.
+
+        Returns the logits [b, s, v]; with `labels`, each token's loss [b, s]; with `loss_mask` too,
+        the sum of those losses times the mask, which is the fastest. A stage that is not the last
+        returns its activations [s, b, h].
+        """
+        tokens = tokens.t()
+        start = 0 if cache is None else cache.length
+        sequences = Sequences(*self._tables(start, len(tokens), tokens.device), documents, cache)
+        if position_ids is None:
+            position_ids = self._positions(start, len(tokens), tokens.device).expand(
+                tokens.shape[::-1]
+            )
+        positions = position_ids.t()
+
+        x, self._input = (
+            self.embedding(tokens, positions) if self.stage.first else self._input,
+            None,
+        )
+        if x is None:
+            raise UsageError("A later pipeline stage needs set_input_tensor() before each call.")
+        x = self.decoder(x, sequences)
+        if cache is not None:
+            cache.length += len(tokens)
+        if not self.stage.last:
+            return x
+        if labels is None:
+            return self.head.logits(x).transpose(0, 1)
+
+        if self.mtp is not None:
+            mask = torch.ones_like(labels, dtype=torch.float32) if loss_mask is None else loss_mask
+            fields = [tokens, positions, labels.t(), mask.t()]
+            self.mtp(x, fields, sequences, self.embedding, self.head)
+        if loss_mask is None:
+            return self.head.loss(x, labels.t()).t().contiguous()
+        return self.head.loss(x, labels.t(), loss_mask.t())
+
+    def _positions(self, start: int, count: int, device: torch.device) -> Tensor:
+        whole = torch.arange(start, start + count * self.mesh.context.size, device=device)
+        return own_pieces(whole, self.mesh.context)
+
+    def _tables(
+        self, start: int, count: int, device: torch.device
+    ) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """RoPE follows places in the sequence, never `position_ids`, as Megatron-LM's does."""
+        if not self.config.rotary_width:
+            return None, None
+        key = start, count, device
+        if self._rotary is None or self._rotary[0] != key:
+            self._rotary = key, rotary_tables(self.config, self._positions(*key))
+        return self._rotary[1]

@@ -1,0 +1,42 @@
+"""The feed-forward branch."""
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron.config.model import ModelConfig
+from megatron.fused_kernels import ops
+from megatron.parallel.linear import ColumnParallelLinear, RowParallelLinear
+from megatron.parallel.mesh import Mesh
+
+
+def output_std(config: ModelConfig) -> float:
+    """Branch outputs start smaller in a deeper model, so that the residual stream does not grow."""
+    return config.init_method_std / math.sqrt(2 * config.num_layers)
+
+
+def activate(x: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    if activation == "swiglu":
+        return ops.swiglu(x, bias)
+    if activation == "gelu_tanh":
+        return ops.bias_gelu(x, bias)
+    x = x if bias is None else x + bias
+    return F.gelu(x) if activation == "gelu" else F.relu(x).square()
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig, mesh: Mesh, layer: int, width: int | None = None):
+        super().__init__()
+        self.activation = config.activation
+        hidden, bias = config.hidden_size, config.add_bias_linear
+        width, blocks = width or config.ffn_hidden_size, 2 if config.swiglu else 1
+        self.linear_fc1 = ColumnParallelLinear(
+            hidden, blocks * width, mesh, bias=bias, std=config.init_method_std, blocks=blocks
+        )
+        self.linear_fc2 = RowParallelLinear(width, hidden, mesh, bias=bias, std=output_std(config))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """From [s, b, h] to [s, b, h], and a bias that is still to be added."""
+        inner = self.linear_fc1(x, add_bias=False)
+        return self.linear_fc2(activate(inner, self.linear_fc1.bias, self.activation))

@@ -1,0 +1,36 @@
+"""Layer norm and RMS norm."""
+
+from torch import Tensor, nn
+
+from megatron.config.model import ModelConfig
+from megatron.fused_kernels import ops
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.placement import copied, parameter
+
+
+class Norm(nn.Module):
+    """`per_head` says that each tensor-parallel rank applies it to different heads."""
+
+    def __init__(self, width: int, config: ModelConfig, mesh: Mesh, *, per_head: bool = False):
+        super().__init__()
+        self.eps, self.rms = config.norm_epsilon, config.normalization == "RMSNorm"
+        self.zero_centered = config.apply_layernorm_1p
+        gain = 0.0 if self.zero_centered else 1.0
+        self.weight = parameter(copied((width,), mesh, mean=gain, partial=per_head))
+        self.bias = None if self.rms else parameter(copied((width,), mesh, partial=per_head))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.norm(
+            x, self.weight, self.bias, self.eps, rms=self.rms, zero_centered=self.zero_centered
+        )
+
+    def after_adding(
+        self, branch: Tensor, bias: Tensor | None, residual: Tensor, dropout: float
+    ) -> tuple[Tensor, Tensor]:
+        """The norm of `residual + dropout(branch + bias)`, and that sum, in one pass."""
+        return ops.bias_dropout_add_norm(
+            *(branch, bias, residual, dropout),
+            *(self.weight, self.bias, self.eps),
+            rms=self.rms,
+            zero_centered=self.zero_centered,
+        )

@@ -1,0 +1,47 @@
+"""Losses and metrics that arise inside the model, on any pipeline stage."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass
+class SideResults:
+    losses: list[Tensor] = field(default_factory=list)
+    metrics: list[tuple[str, Tensor, Tensor | float]] = field(default_factory=list)
+
+
+# Unset during backward, so what recomputation adds a second time is dropped.
+_current = contextvars.ContextVar[SideResults | None]("side results", default=None)
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[SideResults]:
+    results = SideResults()
+    token = _current.set(results)
+    try:
+        yield results
+    finally:
+        _current.reset(token)
+
+
+def add_loss(loss: Tensor) -> None:
+    """Add a scalar to this micro-batch's loss, outside `lm loss`.
+
+    Where ranks hold different tokens of the micro-batch (context or sequence parallelism), each
+    adds its own tokens' share.
+    """
+    if (results := _current.get()) is not None:
+        results.losses.append(loss)
+
+
+def add_metric(name: str, total: Tensor, count: Tensor | float = 1.0) -> None:
+    """Log `name` as the sum of all totals over the sum of all counts, on all ranks.
+
+    A scalar appears in the log line. A vector appears in --metrics-file.
+    """
+    if (results := _current.get()) is not None:
+        results.metrics.append((name, total.detach(), count))
