@@ -1,0 +1,121 @@
+"""Master weights and optimizer state for the portions that this rank updates."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron.config.optimizer import OptimizerConfig
+from megatron.optimizer.rules import RULES, Operands
+from megatron.optimizer.schedule import RateSchedule
+from megatron.parallel.replicas import Portion, Replicas
+from megatron.parallel.shards import Shard
+
+
+@dataclass
+class _Slot:
+    portion: Portion
+    master: Tensor
+    state: list[Tensor]
+
+
+class Optimizer:
+    """With `offload`, master weights and state live in host memory, and are updated there."""
+
+    def __init__(
+        self, config: OptimizerConfig, replicas: Replicas, *, mixed: bool, offload: bool
+    ) -> None:
+        self.config, self.steps = config, 0
+        self._replicas, self._mixed, self._offload = replicas, mixed, offload
+        self._rule, self._device = RULES[config.optimizer], replicas.mesh.device
+        self._slots = []
+        for portion in replicas.portions:
+            home = "cpu" if offload else self._device
+            master = portion.weights.to(home, torch.float32, copy=offload)
+            state = [torch.zeros_like(master) for _ in self._rule.state_names]
+            self._slots.append(_Slot(portion, master, state))
+        longest = max((len(slot.master) for slot in self._slots), default=0) if offload else 0
+        self._staging = torch.empty(longest, pin_memory=offload and self._device.type == "cuda")
+
+    def step(self, schedule: RateSchedule, multiplier: Tensor, skip: Tensor) -> None:
+        """Update from the gradients times `multiplier`, unless `skip`. Both are device scalars.
+
+        The caller, who learns later whether it was skipped, counts the update in `steps`.
+        """
+        rates = [schedule.lr(), schedule.lr(vocabulary=True)]
+        table = torch.tensor(
+            [
+                [[lr, decay, self.steps + 1, 0, 0] for decay in (0, schedule.weight_decay())]
+                for lr in rates
+            ],
+            dtype=torch.float32,
+            pin_memory=self._device.type == "cuda",
+        ).to(self._device, non_blocking=True)
+        table[..., 3], table[..., 4] = multiplier, skip
+        if self._offload:
+            table = table.cpu()
+        for slot in self._slots:
+            if len(slot.master):
+                treatment = slot.portion.treatment
+                self._update(slot, table[int(treatment.vocabulary), int(treatment.decays)])
+        self._replicas.publish_weights()
+
+    def _update(self, slot: _Slot, scalars: Tensor) -> None:
+        weights, gradient = slot.portion.weights, slot.portion.gradient
+        if self._offload:
+            staged = self._staging[: len(gradient)].copy_(gradient)
+            self._rule.apply(Operands(slot.master, staged, slot.state, None, scalars), self.config)
+            weights.copy_(staged.copy_(slot.master))
+        else:
+            rounded = None if slot.master is weights else weights
+            self._rule.apply(
+                Operands(slot.master, gradient, slot.state, rounded, scalars), self.config
+            )
+
+    def squared_gradient_norm(self) -> Tensor:
+        """This rank's share: the sum over all ranks counts each element once."""
+        return self._share(_squares(slot.portion.gradient) for slot in self._slots)
+
+    def squared_weight_norm(self) -> Tensor:
+        return self._share(_squares(slot.master).to(self._device) for slot in self._slots)
+
+    def zero_gradients(self) -> Tensor:
+        def zeros(portion: Portion) -> Tensor:
+            real = sum(shard.tensor.numel() for shard in portion.shards(portion.gradient))
+            return real - portion.gradient.count_nonzero()
+
+        return self._share(zeros(slot.portion) for slot in self._slots)
+
+    def _share(self, values: Iterable[Tensor]) -> Tensor:
+        total = torch.zeros((), dtype=torch.float64, device=self._device)
+        for slot, value in zip(self._slots, values, strict=True):
+            total.add_(value, alpha=1 / slot.portion.holders)
+        return total
+
+    def shards(self) -> list[Shard]:
+        """The state as a checkpoint names it."""
+        shards: list[Shard] = []
+        for slot in self._slots:
+            tensors = dict(zip(self._rule.state_names, slot.state, strict=True))
+            if self._mixed:
+                tensors["fp32_param"] = slot.master
+            for name, flat in tensors.items():
+                shards += slot.portion.shards(flat, f"optimizer.state.{name}.")
+        return shards
+
+    def after_loading(self, *, masters_loaded: bool) -> None:
+        """Make the model's weights and the master weights agree."""
+        for slot in self._slots:
+            if masters_loaded and self._mixed:
+                slot.portion.weights.copy_(slot.master)
+            else:
+                slot.master.copy_(slot.portion.weights)
+
+
+def _squares(flat: Tensor) -> Tensor:
+    if flat.is_cuda:
+        return torch.linalg.vector_norm(flat).double().square()
+    # The CPU adds in one long chain, whose rounding grows with the length.
+    pieces = [torch.dot(piece, piece) for piece in flat.split(1 << 18)]
+    return torch.stack(pieces).double().sum()

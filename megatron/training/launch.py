@@ -1,0 +1,132 @@
+"""A training job from start to end."""
+
+import argparse
+import contextlib
+import gc
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from megatron.checkpoint import Saver, checkpoint_flags
+from megatron.config import Config, Section, UsageError, parse_config
+from megatron.config.training import TrainingConfig
+from megatron.data import check_data_plan
+from megatron.fused_kernels import load_kernels
+from megatron.parallel.mesh import build_mesh
+from megatron.runtime.failure import reported
+from megatron.runtime.job import Job, launched_world_size, start_job
+from megatron.runtime.progress import phase
+from megatron.runtime.signals import StopSignal
+from megatron.tokenizer import build_tokenizer
+from megatron.training import briefing
+from megatron.training.assembly import build_replicas, kernels_needed, seed_everything
+from megatron.training.callbacks import Callback
+from megatron.training.log_lines import LogLines, MemoryLine
+from megatron.training.recipe import Recipe, Setup
+from megatron.training.stopping import Stopping
+from megatron.training.tensorboard import tensorboard_callbacks
+from megatron.training.trainer import Trainer
+
+
+def pretrain(
+    recipe: Recipe,
+    *,
+    callbacks: Sequence[Callback] = (),
+    sections: Sequence[type[Section]] = (),
+    argv: Sequence[str] | None = None,
+) -> None:
+    """Train as the command line says. A failure prints its cause and exits.
+
+    `sections` declare more flags, which `setup.config[MySection]` then holds.
+    """
+    with reported():
+        train(read_config(sys.argv[1:] if argv is None else argv, sections), recipe, callbacks)
+
+
+def read_config(argv: Sequence[str], sections: Sequence[type[Section]] = ()) -> Config:
+    return parse_config([*argv, *_flags_from_checkpoint(argv)], launched_world_size(), sections)
+
+
+def _flags_from_checkpoint(argv: Sequence[str]) -> list[str]:
+    if "--use-checkpoint-args" not in argv:
+        return []
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in ("--load", "--pretrained-checkpoint", "--ckpt-step"):
+        parser.add_argument(name, nargs="?")
+    given, _ = parser.parse_known_args(argv)
+    step = int(given.ckpt_step) if (given.ckpt_step or "").isdecimal() else None
+    for path in filter(None, (given.load, given.pretrained_checkpoint)):
+        if flags := checkpoint_flags(path, step):
+            return flags
+    return []
+
+
+def train(config: Config, recipe: Recipe, callbacks: Sequence[Callback] = ()) -> None:
+    """Like `pretrain`, from a parsed config, and a failure is raised."""
+    started, signal = time.monotonic(), StopSignal()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_process_settings(config.training))
+        job = stack.enter_context(start_job(config.runtime, config.facts()))
+        if config.training.exit_signal_handler:
+            stack.enter_context(signal)
+        job.memory_advice = briefing.memory_advice(config)
+        briefing.explain_flags(config)
+        setup = _set_up(config, job)
+        saver = stack.enter_context(Saver(config, job, setup.tokenizer))
+        load_kernels(config.kernels, job, kernels_needed(config))
+        datasets = _datasets(setup, recipe)
+
+        with phase("building the model"):
+            replicas = build_replicas(setup, recipe)
+        briefing.describe_job(setup, replicas)
+        watchers: list[Callback] = [MemoryLine(), *callbacks]
+        if job.rank == job.world_size - 1:
+            watchers[:0] = [LogLines(setup), *tensorboard_callbacks(setup)]
+        stopping = Stopping(config.training, signal, started)
+        Trainer(setup, recipe, replicas, datasets, watchers, saver, stopping).run()
+        replicas.close()
+
+
+def _set_up(config: Config, job: Job) -> Setup:
+    with phase("reading the tokenizer"):
+        tokenizer = build_tokenizer(config.tokenizer)
+    job.require_same("the tokenizer", {"tokenizer": tokenizer.fingerprint})
+    mesh = build_mesh(config.parallel, config.model, job)
+    job.check_groups()
+    return Setup(config, job, mesh, tokenizer)
+
+
+def _datasets(setup: Setup, recipe: Recipe) -> Sequence[object]:
+    config = setup.config
+    seed_everything(config.training.seed)
+    datasets = recipe.datasets(setup)
+    if len(datasets) != 3:
+        raise UsageError("Return three datasets: training, validation and test. Any may be None.")
+    facts = {
+        f"{part} data": getattr(dataset, "fingerprint", None if dataset is None else "present")
+        for part, dataset in zip(("training", "validation", "test"), datasets, strict=True)
+    }
+    setup.job.require_same("the data", facts)
+    train_count, *others = config.sample_counts
+    counts = (0 if config.training.skip_train else train_count, *others)
+    micro = config.training.micro_batch_size
+    check_data_plan(config.data, datasets, counts, micro, config.data_parallel_size)
+    return datasets
+
+
+@contextlib.contextmanager
+def _process_settings(config: TrainingConfig) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        if config.deterministic_mode:
+            # cuBLAS and NCCL read these once, when they start.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            os.environ.setdefault("NCCL_ALGO", "Ring")
+            undo.callback(torch.use_deterministic_algorithms, False)
+            torch.use_deterministic_algorithms(True)
+        if config.manual_gc:
+            undo.callback(gc.enable)
+            gc.disable()
+        yield

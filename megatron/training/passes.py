@@ -1,0 +1,99 @@
+"""Forward and backward over a global batch."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.config.errors import UsageError
+from megatron.model import side_losses
+from megatron.parallel.pipeline import Pipeline
+from megatron.parallel.replicas import Replicas
+from megatron.parallel.schedules import build_schedule
+from megatron.runtime import comm
+from megatron.training.feed import Feed
+from megatron.training.recipe import Recipe, Setup
+from megatron.training.tally import Tally
+
+
+class Passes:
+    """Losses are weighted so that summing gradients over micro-batches and replicas is enough."""
+
+    def __init__(self, setup: Setup, recipe: Recipe, replicas: Replicas, tally: Tally) -> None:
+        self._config, self._mesh = setup.config, setup.mesh
+        self._recipe, self._replicas, self._tally = recipe, replicas, tally
+        config, mesh = self._config, self._mesh
+        pieces = mesh.context.size * (mesh.tensor.size if mesh.sequence_parallel else 1)
+        length, micro = config.data.seq_length, config.training.micro_batch_size
+        self._shape = length // pieces, micro, config.model.hidden_size
+        self._dtype = getattr(torch, config.precision.dtype_name)
+        self._loss_weight = torch.ones((), device=mesh.device)
+
+    def train(self, feed: Feed, batch_size: int, loss_scale: float) -> None:
+        """Leave the gradients, times `loss_scale`, in the replicas' portions."""
+        self._loss_weight.fill_(loss_scale * self._config.training.micro_batch_size / batch_size)
+        self._replicas.start_update()
+        self._run(feed, batch_size, training=True)
+        self._replicas.finish_gradients()
+
+    def evaluate(self, feed: Feed, batch_size: int) -> None:
+        with torch.no_grad():
+            self._run(feed, batch_size, training=False)
+
+    def _run(self, feed: Feed, batch_size: int, *, training: bool) -> None:
+        chunks, count = self._replicas.chunks, batch_size // self._config.batches.round_size
+        for chunk in chunks:
+            if chunk.training != training:
+                chunk.train(training)
+        zero_bubble = self._mesh.config.pipeline_schedule == "zero-bubble"
+        schedule = build_schedule(
+            self._mesh.pipeline.size, len(chunks), count, zero_bubble=zero_bubble, training=training
+        )
+        forward = functools.partial(self._forward, feed)
+        Pipeline(self._replicas, self._shape, self._dtype, forward).run(schedule)
+        self._replicas.wait_for_weights()
+        feed.finish_step(count)
+        self._tally.count("out of data", feed.ran_out)
+
+    def _forward(
+        self, feed: Feed, chunk: int, micro_batch: int, received: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        model: Any = self._replicas.chunks[chunk]
+        pipeline = self._mesh.pipeline
+        last = chunk == len(self._replicas.chunks) - 1 and pipeline.rank == pipeline.size - 1
+        if received is not None:
+            model.set_input_tensor(received)
+        with side_losses.collecting() as side:
+            output, loss_function = self._recipe.forward_step(feed.iterator(micro_batch), model)
+            if last:
+                side.losses.append(self._main_loss(loss_function(output)))
+        for metric in side.metrics:
+            self._tally.add_metric(*metric)
+        loss = functools.reduce(torch.add, side.losses) * self._loss_weight if side.losses else None
+        if loss is not None:
+            self._tally.count("non-finite losses", ~loss.isfinite().all())
+        return None if last else output, loss
+
+    def _main_loss(self, result: tuple[Any, ...]) -> Tensor:
+        """This rank's share of the micro-batch's mean loss."""
+        config, mesh = self._config, self._mesh
+        for name, value in result[-1].items():
+            is_pair = isinstance(value, tuple | list) or getattr(value, "shape", ()) == (2,)
+            self._tally.add_metric(name, *(value if is_pair else [value]))
+        if len(result) == 2:
+            if config.training.calculate_per_token_loss:
+                raise UsageError(
+                    "--calculate-per-token-loss needs the loss function to count tokens. Have it "
+                    "return (loss sum, token count, metrics)."
+                )
+            return result[0] / mesh.context.size
+        total, tokens = result[0], torch.as_tensor(result[1], device=mesh.device).detach().float()
+        if config.training.calculate_per_token_loss:
+            # As if no token were masked. The update corrects for that once all are counted.
+            self._tally.count("tokens", tokens.double() / mesh.tensor.size)
+            return total / (config.training.micro_batch_size * config.data.seq_length)
+        if mesh.context.size > 1:
+            tokens = tokens.clone()
+            comm.all_reduce(tokens, mesh.context)
+        return total / torch.where(tokens > 0, tokens, 1)

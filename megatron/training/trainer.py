@@ -1,0 +1,282 @@
+"""The training loop."""
+
+import contextlib
+import gc
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from megatron.checkpoint import Saver, TrainingState, load_state
+from megatron.config.errors import RunError
+from megatron.optimizer.loss_scale import LossScale
+from megatron.optimizer.optimizer import Optimizer
+from megatron.optimizer.schedule import RateSchedule
+from megatron.parallel.drift import check_for_drift
+from megatron.parallel.random import restore_streams, seed_dropout, stream_states
+from megatron.parallel.replicas import Replicas
+from megatron.runtime import console
+from megatron.runtime.progress import phase
+from megatron.training.callbacks import Callback, Evaluation, Metrics, StepReport
+from megatron.training.feed import Feed
+from megatron.training.passes import Passes
+from megatron.training.recipe import Recipe, Setup
+from megatron.training.stopping import Stopping
+from megatron.training.tally import Tally
+
+_COUNTERS = ("gradient", "weights", "zeros", "tokens", "non-finite losses", "out of data")
+_HOPELESS_SKIPS = 50
+
+
+class Trainer:
+    """All ranks take every branch here together: each rests on flags or on pooled counters."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        recipe: Recipe,
+        replicas: Replicas,
+        datasets: Sequence[Any],
+        callbacks: Sequence[Callback],
+        saver: Saver,
+        stopping: Stopping,
+    ) -> None:
+        config = self.config = setup.config
+        self.setup, self.replicas = setup, replicas
+        self.iteration = self.consumed_samples = self.consumed_valid_samples = 0
+        self.schedule = RateSchedule.from_flags(config.schedule, config.batches)
+        self.loss_scale = LossScale(config.precision)
+        self.optimizer = Optimizer(
+            config.optimizer,
+            replicas,
+            mixed=config.precision.dtype_name != "float32",
+            offload=config.parallel.optimizer_cpu_offload,
+        )
+        self._datasets = dict(zip(("training", "validation", "test"), datasets, strict=True))
+        self._callbacks, self._saver, self._stopping = callbacks, saver, stopping
+        self._tally = Tally(setup.job, setup.mesh, [*_COUNTERS, *Stopping.COUNTERS])
+        self._passes = Passes(setup, recipe, replicas, self._tally)
+        self._feeds: dict[str, Feed] = {}
+        self._first_iteration = self._saved_iteration = self._skips_in_a_row = 0
+
+    def run(self) -> None:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._close_feeds)
+            self._resume()
+            for callback in self._callbacks:
+                cleanup.callback(callback.close)
+                callback.before_training(self)
+            if self.config.training.skip_train or self._train():
+                self._evaluate("validation", final=True)
+                self._evaluate("test", final=True)
+
+    def request_stop(self) -> None:
+        """Save and stop after the next update. One rank's request is enough."""
+        self._stopping.requested = True
+
+    def _train(self) -> bool:
+        """Returns whether the run reached its end."""
+        config, last = self.config, self.config.batches.train_iters
+        with phase("training", total=max(0, last - self.iteration), unit="iteration") as progress:
+            while self.iteration < last:
+                self.setup.job.begin_step(self.iteration + 1)
+                report = self._step()
+                self.setup.job.end_step()
+                progress.advance()
+                for callback in self._callbacks:
+                    callback.after_step(self, report)
+                self._tidy_up()
+                if self._every(config.parallel.check_weight_hash_across_dp_replicas_interval):
+                    check_for_drift(self.replicas, self.setup.job, self.iteration)
+                if self._every(config.training.eval_interval) and not self._stopping.urgent:
+                    self._evaluate("validation")
+                self._saver.poll()
+                if self._stopping.reason or self._every(config.checkpoint.save_interval):
+                    self._save()
+                if self._stopping.reason:
+                    console.say(f"Exiting at iteration {self.iteration}: {self._stopping.reason}.")
+                    return False
+        self._save()
+        return True
+
+    def _step(self) -> StepReport:
+        config, tally, started = self.config, self._tally, time.perf_counter()
+        size, scale = config.batches.size_at(self.consumed_samples), self.loss_scale.scale
+        iteration = self.iteration + 1
+        logged = (
+            iteration % config.logging.log_interval == 0 or self.iteration == self._first_iteration
+        )
+        counts_zeros = logged and config.logging.log_num_zeros_in_grad
+
+        self._passes.train(self._feed("training", self.consumed_samples), size, scale)
+        tally.count("gradient", self.optimizer.squared_gradient_norm())
+        if counts_zeros:
+            tally.count("zeros", self.optimizer.zero_gradients())
+        self._stopping.vote(tally)
+        own_bad_losses = tally.own("non-finite losses")
+        pooled = tally.pool()
+
+        # The update is queued before the host sees any of these numbers.
+        unscale = torch.full_like(pooled["gradient"], 1 / scale)
+        if config.training.calculate_per_token_loss:
+            unscale *= size * config.data.seq_length / pooled["tokens"].clamp(min=1e-9)
+        norm = pooled["gradient"].sqrt() * unscale
+        clip = ((config.optimizer.clip_grad or math.inf) / (norm + 1e-6)).clamp(max=1)
+        skip = ~norm.isfinite() | (pooled["non-finite losses"] + pooled["out of data"] > 0)
+        self.optimizer.step(self.schedule, unscale * clip, skip)
+        grad_norm, skipped = torch.stack([norm, skip]).tolist()
+        counters, metrics = tally.read()
+
+        self._check_data("training", counters)
+        self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0
+        if skipped:
+            self._check_skip(iteration, bool(own_bad_losses))
+        else:
+            self.optimizer.steps += 1
+            self.schedule.advance(size)
+        self.loss_scale.update(overflowed=bool(skipped))
+        self.iteration, self.consumed_samples = iteration, self.consumed_samples + size
+        self._stopping.decide(counters, iteration)
+        return StepReport(
+            iteration=iteration,
+            consumed_samples=self.consumed_samples,
+            batch_size=size,
+            metrics=metrics,
+            lr=self.schedule.lr(),
+            loss_scale=self.loss_scale.scale,
+            grad_norm=None if skipped else grad_norm,
+            finite_loss=not counters["non-finite losses"],
+            logged=logged,
+            num_zeros=round(counters["zeros"]) if counts_zeros else None,
+            params_norm=self._weight_norm() if logged and config.logging.log_params_norm else None,
+            seconds=time.perf_counter() - started,
+        )
+
+    def _check_skip(self, iteration: int, own_bad_loss: bool) -> None:
+        """An overflow is routine in fp16. Elsewhere, or without end, it stops the job."""
+        if not self.config.training.check_for_nan_in_loss_and_grad or self.loss_scale.can_shrink:
+            return
+        if self.config.precision.fp16 and self._skips_in_a_row < _HOPELESS_SKIPS:
+            return
+        job = self.setup.job
+        hosts = job.exchange("which losses are not finite", job.host if own_bad_loss else None)
+        ranks = [f"rank {rank} ({host})" for rank, host in enumerate(hosts) if host]
+        what = "The gradient is not finite, though every rank's loss is,"
+        if ranks:
+            more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+            what = f"The loss is not finite on {', '.join(ranks[:8])}{more}"
+        advice = "Lower --lr, or check the data and that rank's hardware"
+        if self.config.precision.fp16:
+            advice = f"That is {self._skips_in_a_row} in a row. Lower the loss scale, or use --bf16"
+        raise RunError(
+            f"{what} at iteration {iteration}. The update was not applied. {advice}. "
+            "--no-check-for-nan-in-loss-and-grad skips such updates instead."
+        )
+
+    def _check_data(self, part: str, counters: dict[str, float]) -> None:
+        if not counters["out of data"]:
+            return
+        feed = self._feeds[part]
+        ranks = self.setup.job.exchange("the end of the data", [feed.ran_out, feed.served])
+        short = [f"rank {rank} after {n}" for rank, (ran_out, n) in enumerate(ranks) if ran_out]
+        if part == "training":
+            self._save()
+        raise RunError(
+            f"The {part} data ran out after iteration {self.iteration}, and all ranks stop there. "
+            f"Counted in micro-batches, it ended on {', '.join(short[:8])}; the most that a rank "
+            f"read is {max(n for _, n in ranks)}. Give every rank more data, or ask for less."
+        )
+
+    def _weight_norm(self) -> float:
+        self._tally.count("weights", self.optimizer.squared_weight_norm())
+        self._tally.pool()
+        return math.sqrt(self._tally.read()[0]["weights"])
+
+    def _evaluate(self, part: str, *, final: bool = False) -> None:
+        batches, size = self.config.training.eval_iters, self.config.batches.final_size
+        dataset = self._datasets[part]
+        if dataset is None or batches <= 0:
+            return
+        # A resumed run may evaluate more often than its validation set was sized for.
+        finite = part == "validation" and self.config.data.dataloader_type == "single"
+        if finite and self.consumed_valid_samples + batches * size > len(dataset):
+            console.say("The validation set is used up, so validation starts over.")
+            self._close_feeds(part)
+            self.consumed_valid_samples = 0
+        feed = self._feed(part, self.consumed_valid_samples if part == "validation" else 0)
+        with phase(part, total=batches, unit="batch") as progress:
+            for _ in range(batches):
+                self._passes.evaluate(feed, size)
+                progress.advance()
+            self._tally.pool()
+            counters, metrics = self._tally.read()
+        self._check_data(part, counters)
+        if part == "validation":
+            self.consumed_valid_samples += batches * size
+        self._announce(part, final, metrics)
+
+    def _announce(self, part: str, final: bool, metrics: Metrics) -> None:
+        evaluation = Evaluation(self.iteration, self.consumed_samples, part, final, metrics)
+        for callback in self._callbacks:
+            callback.after_evaluation(self, evaluation)
+
+    def _state(self) -> TrainingState:
+        return TrainingState(
+            iteration=self.iteration,
+            consumed_train_samples=self.consumed_samples,
+            consumed_valid_samples=self.consumed_valid_samples,
+            weights=self.replicas.weight_shards(),
+            optimizer=self.optimizer.shards(),
+            optimizer_scalars={
+                "kind": self.config.optimizer.optimizer,
+                "step": self.optimizer.steps,
+                "loss_scaler": self.loss_scale.state(),
+            },
+            scheduler=self.schedule.state(),
+            rng=stream_states(self.setup.mesh.device),
+        )
+
+    def _save(self) -> None:
+        if self.config.checkpoint.save and self.iteration != self._saved_iteration:
+            self.replicas.wait_for_weights()
+            self._saver.save(self._state())
+            self._saved_iteration = self.iteration
+
+    def _resume(self) -> None:
+        setup = self.setup
+        loaded = load_state(self.config, setup.job, self._state(), setup.tokenizer)
+        if loaded is not None:
+            state = loaded.state
+            self.iteration = self._first_iteration = self._saved_iteration = state.iteration
+            self.consumed_samples = state.consumed_train_samples
+            self.consumed_valid_samples = state.consumed_valid_samples
+            self.schedule.restore(state.scheduler)
+            self.optimizer.steps = state.optimizer_scalars["step"]
+            self.loss_scale.restore(state.optimizer_scalars["loss_scaler"])
+            self.optimizer.after_loading(masters_loaded=loaded.optimizer_loaded)
+            self.replicas.publish_weights()
+        seed_dropout(self.config.training.seed, self.iteration, setup.mesh)
+        if loaded is not None and setup.mesh.device.type in loaded.state.rng:
+            restore_streams(loaded.state.rng, setup.mesh.device)
+
+    def _tidy_up(self) -> None:
+        training = self.config.training
+        if training.manual_gc and self._every(training.manual_gc_interval):
+            gc.collect()
+        if training.empty_unused_memory_level and self.setup.mesh.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _every(self, interval: int | None) -> bool:
+        return interval is not None and interval > 0 and self.iteration % interval == 0
+
+    def _feed(self, part: str, consumed: int) -> Feed:
+        if part not in self._feeds:
+            self._feeds[part] = Feed(part, self._datasets[part], consumed, self.setup)
+        return self._feeds[part]
+
+    def _close_feeds(self, *parts: str) -> None:
+        for part in parts or list(self._feeds):
+            if part in self._feeds:
+                self._feeds.pop(part).close()
