@@ -5,10 +5,13 @@ from pathlib import Path
 
 from megatron.checkpoint import folder, settings
 from megatron.checkpoint.file_tensor import Damaged, reading
+from megatron.checkpoint.hf_import import open_hugging_face
 from megatron.checkpoint.manifest import open_keel
 from megatron.checkpoint.safetensors_file import read_tensors
 from megatron.checkpoint.source import Source, Stored
+from megatron.checkpoint.upstream_dist import open_torch_dist
 from megatron.checkpoint.upstream_names import current_name, is_weight, stack_experts
+from megatron.checkpoint.upstream_ranks import open_mp_ranks
 from megatron.config.errors import UsageError
 from megatron.config.model import ModelConfig
 from megatron.config.tokenizer import TokenizerConfig
@@ -33,6 +36,11 @@ def _opener(path: Path) -> Callable[[Path], Source] | None:
         for pattern, opener in (
             (folder.MANIFEST, open_keel),
             ("rank_*.safetensors", open_keel),
+            (".metadata", open_torch_dist),
+            ("common.pt", open_torch_dist),
+            ("mp_rank_*", open_mp_ranks),
+            ("model*.safetensors*", open_hugging_face),
+            ("pytorch_model*.bin*", open_hugging_face),
         ):
             if any(path.glob(pattern)):
                 return opener
@@ -85,7 +93,7 @@ def checkpoint_flags(path: str | Path, step: int | None = None) -> list[str]:
         return []
     if source.model is None:
         raise UsageError(
-            f"--use-checkpoint-args: {source.path} records no flags. Give the model's flags instead."
+            f"--use-checkpoint-args: {source.path} records no flags. Type the model's own."
         )
     values = settings.values_of(source.model)
     words = settings.words_of(ModelConfig, {k: values[k] for k in values.keys() - settings.RECIPE})

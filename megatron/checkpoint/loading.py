@@ -246,7 +246,7 @@ class _Loader:
     def _optimizer_problem(self, source: Source, shards: list[Shard]) -> str | None:
         assert source.progress
         if source.progress.optimizer is None:
-            return source.optimizer_problem
+            return source.optimizer_problem or "none was saved"
         stored, wanted = source.progress.optimizer.get("kind"), self.config.optimizer.optimizer
         if stored not in (None, wanted):
             return f"it is that of --optimizer {stored}, and this job has --optimizer {wanted}"

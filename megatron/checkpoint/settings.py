@@ -133,8 +133,8 @@ def differences(
     ]
 
 
-def table(rows: Iterable[Sequence[str]], most: int = 30) -> str:
-    lines = [("", "checkpoint", "this job"), *rows]
+def table(rows: Iterable[Sequence[str]], other: str = "this job", most: int = 30) -> str:
+    lines = [("", "checkpoint", other), *rows]
     widths = [max(len(line[column]) for line in lines[: most + 1]) for column in range(3)]
     text = [
         "    " + "   ".join(map(str.ljust, line, widths)).rstrip() for line in lines[: most + 1]

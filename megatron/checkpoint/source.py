@@ -100,7 +100,7 @@ class Source:
     # The tokenizer's size. Without it, the embedding's last rows may be padding.
     tokens: int | None = None
     progress: Progress | None = None
-    optimizer_problem: str = "it was saved without the optimizer's state"
+    optimizer_problem: str | None = None  # why a stored optimizer's state cannot be read
     # Each raises Damaged if its file is not as it was written. Tensors are checked when read.
     file_checks: list[Callable[[], None]] = field(default_factory=list)
 

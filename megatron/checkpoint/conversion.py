@@ -1,0 +1,128 @@
+"""Converting a checkpoint. Memory use does not depend on the model's size."""
+
+import dataclasses
+import math
+import shutil
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from megatron.checkpoint import folder
+from megatron.checkpoint.file_tensor import blocks
+from megatron.checkpoint.hf_export import FILE_BYTES, write_hugging_face
+from megatron.checkpoint.manifest import Block, Description, write_blocks, write_manifest
+from megatron.checkpoint.safetensors_file import DTYPE_NAMES, DTYPES
+from megatron.checkpoint.source import EMBEDDING, HEAD, Source
+from megatron.config.errors import KeelError, RunError, UsageError
+from megatron.parallel.shards import Shard
+from megatron.runtime import console
+from megatron.runtime.atomic import private_name, sync
+from megatron.runtime.progress import phase
+from megatron.tokenizer import Tokenizer, build_tokenizer
+
+
+def convert(
+    source: Source,
+    target: Path,
+    format: Literal["hf", "keel"],
+    *,
+    dtype: torch.dtype | None = None,
+    with_optimizer: bool = True,
+) -> None:
+    """Write `source` into the new folder `target`, which appears whole or not at all."""
+    target = target.resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UsageError(f"--to {target} already exists. Name a new folder, or an empty one.")
+    if EMBEDDING not in source.tensors:
+        raise UsageError(
+            f"{source.path} has no {EMBEDDING}, so it is not a GPT under Megatron-LM's names. "
+            "For a Hugging Face model, name its folder."
+        )
+    tokenizer = _tokenizer(source)
+    if tokenizer and source.format.startswith("Megatron-LM"):
+        source = dataclasses.replace(source, tokens=tokenizer.vocab_size)  # drops the padding
+    private = private_name(target)
+    try:
+        private.mkdir(parents=True)
+        if format == "hf":
+            write_hugging_face(source, private, tokenizer, dtype)
+        else:
+            _write_keel(source, private, tokenizer, dtype, with_optimizer)
+        private.rename(target)
+        sync(target.parent)
+    except OSError as error:
+        raise RunError(f"{target} could not be written: {error}.") from None
+    finally:
+        shutil.rmtree(private, ignore_errors=True)
+
+
+def _tokenizer(source: Source) -> Tokenizer | None:
+    if source.tokenizer is None:
+        console.warn(
+            f"{source.path} comes without a tokenizer, and so will the result. To add one, give "
+            "--tokenizer-type and its files."
+        )
+        return None
+    try:
+        tokenizer = build_tokenizer(source.tokenizer)
+    except KeelError as error:
+        raise UsageError(f"{error}\nTo use another tokenizer, give --tokenizer-type.") from None
+    if tokenizer.vocab_size > source.vocab_size:
+        raise UsageError(
+            f"The tokenizer has {tokenizer.vocab_size} ids, but {source.path} has embeddings for "
+            f"{source.vocab_size}. Give the model's own with --tokenizer-type and its files."
+        )
+    return tokenizer
+
+
+def _write_keel(
+    source: Source,
+    root: Path,
+    tokenizer: Tokenizer | None,
+    dtype: torch.dtype | None,
+    with_optimizer: bool,
+) -> None:
+    progress, weights = source.progress, set(source.weight_keys)
+    if progress and with_optimizer and source.optimizer_problem:
+        raise UsageError(
+            f"The optimizer's state cannot be read from {source.path}: {source.optimizer_problem}. "
+            "Add --no-load-optim to convert without it."
+        )
+    if progress and not with_optimizer:
+        progress = dataclasses.replace(progress, optimizer=None, scheduler=None)
+    keys = source.tensors if progress and progress.optimizer is not None else source.weight_keys
+    planned = []
+    for key in keys:
+        shape, kind = source.tensors[key].shape, source.tensors[key].dtype
+        if key.endswith((EMBEDDING, HEAD)):
+            shape = (source.vocab_size, *shape[1:])
+        if dtype and key in weights and kind == source.tensors[EMBEDDING].dtype:
+            kind = dtype
+        for offset, size in blocks(shape, kind.itemsize):
+            planned.append(Block(key, DTYPE_NAMES[kind], shape, offset, size))
+    planned.sort(key=lambda block: -DTYPES[block.dtype].itemsize)
+
+    def read(block: Block) -> Tensor:
+        tensor = torch.empty(block.size, dtype=DTYPES[block.dtype])
+        source.read_into([Shard(block.key, block.shape, block.offset, tensor)])
+        return tensor
+
+    private = root / "unfinished"
+    private.mkdir()
+    total = sum(block.nbytes for block in planned)
+    per_file = math.ceil(len(planned) / math.ceil(total / FILE_BYTES))
+    shares = [planned[first : first + per_file] for first in range(0, len(planned), per_file)]
+    with phase("converting", total, "B") as done:
+        receipts = [
+            write_blocks(private, number, share, map(read, share), done.advance)
+            for number, share in enumerate(shares)
+        ]
+    files = {
+        path.name: path.read_bytes() for path in map(Path, tokenizer.files if tokenizer else ())
+    }
+    fingerprint = tokenizer and tokenizer.fingerprint
+    about = Description(source.model, source.tokens, source.tokenizer, fingerprint, files, progress)
+    write_manifest(private, about, receipts)
+    folder.publish(private, progress and progress.iteration)

@@ -1,0 +1,61 @@
+"""`megatron convert`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from megatron.config.errors import UsageError
+from megatron.config.flags import REQUIRED, Section, flag, flags_of
+from megatron.config.model import ModelConfig
+from megatron.config.parsing import Parser
+from megatron.config.tokenizer import TokenizerConfig
+from megatron.runtime import console
+
+_DESCRIPTION = (
+    "Convert a Keel, Megatron-LM or Hugging Face checkpoint to Keel's or Hugging Face's format. "
+    "Tokenizer flags replace the source's tokenizer. A lone .safetensors file records no model, "
+    "so give it the model flags of `megatron pretrain` too."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertConfig(Section):
+    title = "Conversion"
+
+    source: str = flag(REQUIRED, "The checkpoint. Its format is recognised.", name="--from")
+    target: str = flag(REQUIRED, "The new folder.", name="--to")
+    format: Literal["hf", "keel"] = flag(REQUIRED, "The format to write: hf or keel.")
+    ckpt_step: int | None = flag(None, "Convert this iteration instead of the newest.", minimum=0)
+    dtype: Literal["float32", "bfloat16", "float16"] | None = flag(
+        None, "The type of the weights. Unset: as stored."
+    )
+    load_optim: bool = flag(
+        True, "Leave the optimizer's state out of Keel's format.", name="--no-load-optim"
+    )
+
+
+def main(argv: Sequence[str]) -> None:
+    typed = {word.partition("=")[0] for word in argv}
+    has_model = any(typed.intersection(declared.names) for declared in flags_of(ModelConfig))
+    sections = [ConvertConfig, TokenizerConfig, *([ModelConfig] if has_model else [])]
+    parsed = Parser("megatron convert", _DESCRIPTION, sections).read(argv).check()
+    config = parsed[ConvertConfig]
+
+    import torch  # only now, so that --help and mistakes are answered at once
+
+    from megatron.checkpoint import open_checkpoint
+    from megatron.checkpoint.conversion import convert
+
+    source = open_checkpoint(config.source, config.ckpt_step)
+    if has_model and source.model:
+        raise UsageError(f"{source.path} records its model. Remove the model's flags.")
+    if has_model:
+        source.model = parsed[ModelConfig]
+    if parsed[TokenizerConfig] != TokenizerConfig():
+        source.tokenizer = parsed[TokenizerConfig]
+    dtype = getattr(torch, config.dtype) if config.dtype else None
+    convert(
+        source, Path(config.target), config.format, dtype=dtype, with_optimizer=config.load_optim
+    )
+    console.say(f"Converted {source.path} ({source.format} format) to {config.target}.")
