@@ -25,6 +25,14 @@ class RuntimeConfig(Section):
         "if that is longer.",
         minimum=0.1,
     )
+    hang_report_dir: str | None = flag(
+        None,
+        "Folder for the stacks that go with a diagnosis. Unset: the system's temporary folder.",
+        per_node=True,
+    )
+    allow_shared_gpu: bool = flag(
+        False, "Let several ranks use one GPU. Slow: it is for trying a layout on a small machine."
+    )
     local_rank: int | None = flag(
         None,
         "The device index, as old launchers pass it.",

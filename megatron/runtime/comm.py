@@ -1,14 +1,23 @@
-"""Every collective and point-to-point call. A group of one rank needs no torch.distributed."""
+"""Every collective and point-to-point call. A group of one rank needs no torch.distributed.
 
-from collections.abc import Sequence
+On NCCL, the sends and receives between two ranks of one group run in the order of the calls, so a
+receive that is posted early holds up a later send to the same peer. Give each direction a group.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_timeout = timedelta(minutes=10)
+from megatron.runtime import intercept, record
+
+# torch 2.13 renamed these two, and warns of the old names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
 
@@ -29,33 +38,57 @@ class Group:
 class Transfer:
     """An operation that may still be in flight."""
 
-    def __init__(self, work: Any = None) -> None:
-        self._work = work
+    def __init__(self, *works: Any, then: Callable[[], object] | None = None) -> None:
+        self._works, self._then = works, then
 
     def wait(self) -> None:
         """Order what follows after the operation. Waiting twice is harmless."""
-        if self._work is not None:
-            self._work.wait()
-            self._work = None
+        works, then = self._works, self._then
+        self._works, self._then = (), None
+        for work in works:
+            if work is not None:
+                work.wait()
+        if then is not None:
+            then()
 
 
-def configure(timeout: timedelta) -> None:
+# This rank's groups of several ranks, in the order in which the running job made them.
+made: list[Group] = []
+_timeout: timedelta | None = None
+
+
+def begin(timeout: timedelta | None) -> None:
+    """Forget the groups of an earlier job."""
     global _timeout
     _timeout = timeout
+    made.clear()
 
 
 def new_group(name: str, families: Sequence[Sequence[int]], rank: int) -> Group:
     """Make one group per ascending list of ranks, and return the one that holds `rank`.
 
-    All ranks call it with the same lists. A rank in none of them gets a group of itself.
+    All ranks call it with the same lists. A rank in none of them gets a group of itself. A name
+    with "pipeline" in it tells the watchdog that the group's ranks do different work.
     """
     mine = Group(name, (rank,))
-    for ranks in families:
-        if len(ranks) > 1:
-            made = dist.new_group(list(ranks), timeout=_timeout)
-            if rank in ranks:
-                mine = Group(name, tuple(ranks), list(ranks).index(rank), made)
+    for ranks in map(tuple, families):
+        if len(ranks) > 1 and rank not in ranks:
+            dist.new_group(list(ranks), timeout=_timeout)
+        elif len(ranks) > 1:
+            log = record.active
+            making = log.issue(
+                log.channel(f"{name}@{ranks[0]}+{len(ranks)}", name, ranks), "new_group"
+            )
+            process_group = log.block(making, dist.new_group, list(ranks), timeout=_timeout)
+            intercept.name_group(process_group, name)
+            mine = Group(name, ranks, ranks.index(rank), process_group)
+            made.append(mine)
     return mine
+
+
+def traffic() -> dict[tuple[str, str], int]:
+    """Bytes of input that this rank has passed, per (group name, kind of operation)."""
+    return dict(record.active.traffic)
 
 
 def all_reduce(
@@ -71,7 +104,7 @@ def all_gather(whole: Tensor, part: Tensor, group: Group, *, wait: bool = True) 
     if group.size == 1:
         whole.copy_(part)
         return Transfer()
-    return Transfer(dist.all_gather_single(whole, part, group.process_group, not wait))
+    return Transfer(_all_gather(whole, part, group.process_group, not wait))
 
 
 def reduce_scatter(part: Tensor, whole: Tensor, group: Group, *, wait: bool = True) -> Transfer:
@@ -79,9 +112,7 @@ def reduce_scatter(part: Tensor, whole: Tensor, group: Group, *, wait: bool = Tr
     if group.size == 1:
         part.copy_(whole)
         return Transfer()
-    return Transfer(
-        dist.reduce_scatter_single(part, whole, group=group.process_group, async_op=not wait)
-    )
+    return Transfer(_reduce_scatter(part, whole, group=group.process_group, async_op=not wait))
 
 
 def all_to_all(
@@ -112,10 +143,18 @@ def broadcast(tensor: Tensor, source: int, group: Group, *, wait: bool = True) -
 
 def send(tensor: Tensor, to: int, group: Group, label: str = "") -> Transfer:
     """Start a send. `label`, such as "stage 1, micro-batch 3", appears in a diagnosis."""
+    if _needs_host_copy(tensor, group):
+        tensor = tensor.cpu()
+    record.active.label = label
     return Transfer(dist.isend(tensor, group.ranks[to], group.process_group))
 
 
 def receive(tensor: Tensor, source: int, group: Group, label: str = "") -> Transfer:
+    record.active.label = label
+    if _needs_host_copy(tensor, group):
+        landing = torch.empty_like(tensor, device="cpu")
+        work = dist.irecv(landing, group.ranks[source], group.process_group)
+        return Transfer(work, then=lambda: tensor.detach().copy_(landing))
     return Transfer(dist.irecv(tensor, group.ranks[source], group.process_group))
 
 
@@ -123,22 +162,15 @@ def send_and_receive(
     sent: Tensor, to: int, received: Tensor, source: int, group: Group
 ) -> Transfer:
     """Start both as one batch, so that a ring of ranks cannot deadlock."""
+    if _needs_host_copy(sent, group):
+        return Transfer(send(sent, to, group), receive(received, source, group))
     operations = [
         dist.P2POp(dist.isend, sent, group.ranks[to], group.process_group),
         dist.P2POp(dist.irecv, received, group.ranks[source], group.process_group),
     ]
-    return Transfer(_Batch(dist.batch_isend_irecv(operations)))
+    return Transfer(*dist.batch_isend_irecv(operations))
 
 
-@dataclass
-class _Batch:
-    works: list[Any]
-
-    def wait(self) -> None:
-        for work in self.works:
-            work.wait()
-
-
-def traffic() -> dict[tuple[str, str], int]:
-    """Bytes passed by this rank since the job began, per (group name, kind of operation)."""
-    return {}
+def _needs_host_copy(tensor: Tensor, group: Group) -> bool:
+    """gloo's collectives take GPU tensors, but its send and receive do not."""
+    return tensor.is_cuda and dist.get_backend(group.process_group) == "gloo"

@@ -1,9 +1,11 @@
 """Messages for the person who reads the job's output."""
 
 import sys
+import time
 from typing import TextIO
 
 _rank = 0
+_last_write = 0.0
 
 
 def set_rank(rank: int) -> None:
@@ -11,16 +13,28 @@ def set_rank(rank: int) -> None:
     _rank = rank
 
 
+def speaks() -> bool:
+    """Whether this rank prints what concerns the whole job."""
+    return _rank == 0
+
+
+def quiet_for() -> float:
+    """Seconds since this rank last printed."""
+    return time.monotonic() - _last_write
+
+
 def write(message: str, stream: TextIO | None = None) -> None:
     """Print from this rank, in one write, so that lines of different ranks never mix."""
+    global _last_write
     stream = stream or sys.stdout
     stream.write(message + "\n")
     stream.flush()
+    _last_write = time.monotonic()
 
 
 def say(message: str) -> None:
     """Print once per job, from rank 0."""
-    if _rank == 0:
+    if speaks():
         write(message)
 
 
@@ -31,5 +45,5 @@ def note(message: str) -> None:
 
 def warn(message: str, *, every_rank: bool = False) -> None:
     """Print a warning on stderr, from rank 0 unless it is about the calling rank."""
-    if every_rank or _rank == 0:
+    if every_rank or speaks():
         note(f"WARNING: {message}")

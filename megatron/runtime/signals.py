@@ -1,6 +1,12 @@
-"""SIGTERM as a request to save and stop."""
+"""Signals: SIGTERM as a request to save and stop, and hearing them while blocked."""
 
+import contextlib
+import ctypes
+import os
+import select
 import signal
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -26,3 +32,90 @@ class StopSignal:
 
     def _receive(self, *details: object) -> None:
         self.received = True
+
+
+class SignalTap:
+    """Lets a thread sleep until it is woken or a signal comes.
+
+    Python runs handlers on the main thread only, and not while that is inside a collective.
+    `take_over` hands SIGTERM to the sleeper instead, unless someone else handles it.
+    """
+
+    def __init__(self, take_over: bool) -> None:
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
+        self._poll = select.poll()
+        self._poll.register(self._reader, select.POLLIN)
+        self._closed = False
+        if take_over and threading.current_thread() is threading.main_thread():
+            if (other := signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)) != -1:
+                signal.set_wakeup_fd(other)  # an event loop's
+            else:
+                _taps.append(self)
+                if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+                    signal.signal(signal.SIGTERM, _leave_to_sleeper)
+
+    def wait(self, seconds: float) -> set[int]:
+        """The signals that came, of those that would have ended the process."""
+        came = set(os.read(self._reader, 256)) if self._poll.poll(1000 * seconds) else set()
+        fatal = (_leave_to_sleeper, signal.default_int_handler)
+        return {number for number in came - {0} if signal.getsignal(number) in fatal}
+
+    def wake(self) -> None:
+        if not self._closed:
+            with contextlib.suppress(OSError):
+                os.write(self._writer, b"\0")
+
+    def close(self) -> None:
+        if self in _taps:
+            _untap()
+        self._closed = True
+        os.close(self._reader)
+        os.close(self._writer)
+
+
+_taps: list[SignalTap] = []
+_abort_handlers: list[int | None] = []
+
+
+def _leave_to_sleeper(*details: object) -> None:
+    pass
+
+
+def _untap() -> None:
+    if _taps:
+        _taps.clear()
+        signal.set_wakeup_fd(-1)
+        if signal.getsignal(signal.SIGTERM) is _leave_to_sleeper:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def slow_abort() -> Iterator[None]:
+    """Hold a thread that calls abort() for a few seconds, while the other threads go on.
+
+    gloo aborts when it is sent more bytes than it expects, and the record of that operation would
+    die with the process. The handler is C's `sleep`, which takes SIGABRT's number, 6, as seconds:
+    no Python may run there, since the heap could be what is broken.
+    """
+    _abort_handlers.append(_handle_abort(ctypes.cast(ctypes.CDLL(None).sleep, ctypes.c_void_p)))
+    try:
+        yield
+    finally:
+        _restore_abort()
+
+
+def _handle_abort(handler: Any) -> int | None:
+    install = ctypes.CDLL(None).signal
+    install.argtypes, install.restype = [ctypes.c_int, ctypes.c_void_p], ctypes.c_void_p
+    return install(signal.SIGABRT, handler)
+
+
+def _restore_abort() -> None:
+    if _abort_handlers:
+        _handle_abort(_abort_handlers.pop())
+
+
+# A forked data worker has no watchdog, and its signals are not this rank's.
+os.register_at_fork(after_in_child=_untap)
+os.register_at_fork(after_in_child=_restore_abort)

@@ -1,0 +1,216 @@
+"""This rank's recent communication: what it has queued, what is done, and what it waits for."""
+
+import functools
+import os
+import sys
+import threading
+import time
+import zlib
+from collections import Counter, deque
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+
+from megatron.runtime import progress
+
+HISTORY = 1024
+_PLUMBING = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+
+
+class Device(Protocol):
+    """A device that runs operations some time after the host has queued them."""
+
+    def serves(self, backend: str, tensor: Any) -> bool:
+        """Whether a call with `tensor` on that backend returns as soon as it is queued."""
+
+    def stream(self) -> int: ...
+
+    def mark(self, timed: bool = False) -> Any:
+        """An event, with `query` and `elapsed_time`, behind all that the stream now holds."""
+
+
+class Channel:
+    """Ranks whose operations pair up by number: a group, or one direction between two ranks."""
+
+    def __init__(self, key: str, name: str, ranks: Sequence[int], rank: int) -> None:
+        self.key, self.name, self.ranks = key, name, ranks
+        self.count = 0
+        # The weights of a channel's ranks add up to zero. See `Record.balance`.
+        self.weight = 1 - len(ranks) if rank == ranks[0] else 1
+
+
+class Operation:
+    __slots__ = ("channel", "device", "kind", "label", "number", "order", "site", "size", "stream")
+
+    channel: Channel
+    number: int  # counted per channel
+    order: int  # counted per rank
+    kind: str
+    size: str  # what must be equal on all of the channel's ranks
+    label: str
+    site: tuple[str, int]
+    device: Device | None  # None if waiting for it blocks the host
+    stream: int
+
+    def row(self) -> list[Any]:
+        site = f"{_short(self.site[0])}:{self.site[1]}"
+        return [self.channel.key, self.number, self.kind, self.size, self.label, site]
+
+
+class Record:
+    """Written by the threads that train, and read by the watchdog's."""
+
+    def __init__(self, rank: int = 0, world_size: int = 1, device: Device | None = None) -> None:
+        self.rank, self.device = rank, device
+        self.channels: dict[str, Channel] = {}
+        self.job = self.channel("job", "job", range(world_size))
+        self.recent: deque[Operation] = deque(maxlen=HISTORY)
+        self.traffic: Counter[tuple[str, str]] = Counter()
+        self.label = ""  # for the next operation
+        # A weighted sum of the operations' hashes. It cancels over all ranks if every operation
+        # met its like, which exposes a mismatch that the backend let through.
+        self.balance = 0
+        self.unordered: set[str] = set()  # groups whose receives name no sender
+        self.waiting: Operation | None = None
+        self.waited_seconds = 0.0
+        self.timed: list[tuple[Any, Any]] | None = None  # the device's waits, in a timed step
+        self.capturing = False  # a CUDA graph: nothing runs, and events may not be queried
+        self.lock = threading.Lock()
+        self._order = 0
+        # Operations that a stream has been told to wait for: (event, operation, order, stream).
+        self._awaited: deque[tuple[Any, Operation, int, int]] = deque()
+
+    def channel(self, key: str, name: str, ranks: Sequence[int]) -> Channel:
+        if key not in self.channels:
+            self.channels[key] = Channel(key, name, ranks, self.rank)
+        return self.channels[key]
+
+    def issue(
+        self, channel: Channel, kind: str, size: str = "", device: Device | None = None
+    ) -> Operation:
+        operation = Operation()
+        operation.channel, operation.kind, operation.size = channel, kind, size
+        operation.label, self.label = self.label, ""
+        operation.site = call_site(sys._getframe(1))
+        operation.device, operation.stream = device, device.stream() if device else 0
+        with self.lock:
+            channel.count = operation.number = channel.count + 1
+            self._order = operation.order = self._order + 1
+            signature = f"{channel.key} {channel.count} {matched_as(kind)} {size}"
+            self.balance += channel.weight * zlib.crc32(signature.encode())
+            self.recent.append(operation)
+        return operation
+
+    def block(self, operation: Operation, call: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run `call`, which blocks the host on `operation`. After an error it stays on record."""
+        if not _trains():
+            return call(*args, **kwargs)
+        self.waiting, began = operation, time.perf_counter()
+        result = call(*args, **kwargs)
+        self.waiting = None
+        self.waited_seconds += time.perf_counter() - began
+        if operation.device is None:
+            progress.pulse()
+        return result
+
+    def finish(self, operation: Operation, call: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run `call`, after which the host or its current stream has waited for `operation`."""
+        device, timed = operation.device, self.timed
+        if device is None or self.capturing or not _trains():
+            return self.block(operation, call, *args, **kwargs)
+        before = device.mark(timed=True) if timed is not None else None
+        result = self.block(operation, call, *args, **kwargs)
+        after = device.mark(timed=timed is not None)
+        if timed is not None:
+            timed.append((before, after))
+        self._awaited.append((after, operation, self._order, device.stream()))
+        if len(self._awaited) % HISTORY == 0:
+            self.retire()
+        return result
+
+    def retire(self) -> None:
+        """Count what the device has completed as progress."""
+        while True:
+            with self.lock:
+                if self.capturing or not self._awaited or not self._awaited[0][0].query():
+                    return
+                self._awaited.popleft()
+            progress.pulse()
+
+    def is_blocked(self) -> bool:
+        return self.waiting is not None or bool(self._awaited)
+
+    def snapshot(self, most: int) -> dict[str, Any]:
+        """What a diagnosis needs, with about `most` operations up to the one that blocks."""
+        self.retire()
+        with self.lock:
+            recent, channels = list(self.recent), list(self.channels.values())
+            started = {channel.key: channel.count for channel in channels}
+            blocker, order, stream = self.waiting, self._order, None
+            if self._awaited:
+                _, blocker, order, stream = self._awaited[0]
+                recent = sorted(
+                    {*recent, *(entry[1] for entry in list(self._awaited))}, key=lambda op: op.order
+                )
+        # What was queued behind the blocker, on its stream, has not begun.
+        behind = [op for op in recent if op.order > order and op.device and op.stream == stream]
+        for operation in behind:
+            key = operation.channel.key
+            started[key] = min(started[key], operation.number - 1)
+        shown = [op for op in recent if op.order <= order][-most:]
+        shown += [op for op in recent if op.order > order][:most]
+        if blocker is not None and blocker not in shown:
+            shown.insert(0, blocker)
+        used = {operation.channel for operation in shown}
+        return {
+            "operations": [operation.row() for operation in shown],
+            "blocker": blocker and blocker.row(),
+            "started": started,
+            "channels": {channel.key: [channel.name, _compact(channel.ranks)] for channel in used},
+            "unordered": sorted(self.unordered),
+        }
+
+
+active = Record()
+
+
+def matched_as(kind: str) -> str:
+    return "send" if kind == "receive" else kind
+
+
+def call_site(frame: FrameType) -> tuple[str, int]:
+    """The innermost line outside torch and this package."""
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PLUMBING):
+        frame = frame.f_back
+    if frame.f_code.co_filename.endswith("contextlib.py") and frame.f_back is not None:
+        return call_site(frame.f_back)
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def _trains() -> bool:
+    """False in a thread that Python started, whose waits do not hold the rank up.
+
+    Autograd's threads are started from C++, and the main thread waits for them.
+    """
+    thread = threading.current_thread()
+    return thread is threading.main_thread() or thread.name.startswith("Dummy-")
+
+
+@functools.cache
+def _short(path: str) -> str:
+    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+    for folder in (os.getcwd() + os.sep, root):
+        if path.startswith(folder):
+            return path.removeprefix(folder)
+    return path
+
+
+def _compact(ranks: Sequence[int]) -> Any:
+    """Most groups are evenly spaced, and are sent as the arguments of `range`."""
+    step = ranks[1] - ranks[0] if len(ranks) > 1 else 1
+    spaced = range(ranks[0], ranks[-1] + 1, max(step, 1))
+    if len(ranks) > 3 and list(spaced) == list(ranks):
+        return {"range": [spaced.start, spaced.stop, spaced.step]}
+    return list(ranks)

@@ -1,0 +1,164 @@
+"""The rendezvous store: reaching it, and passing values through it.
+
+A call on torch's store can block for ever when its host is frozen or cut off. So every call is
+made either under the watchdog or through `Errand`, whose caller keeps the deadline.
+"""
+
+import errno
+import json
+import socket
+import threading
+import zlib
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, Generic, TypeVar
+
+import torch.distributed as dist
+
+from megatron.config.errors import RunError, UsageError
+from megatron.runtime import phrases
+from megatron.runtime.launch import Launch
+
+T = TypeVar("T")
+
+_NO_DEADLINE = timedelta(days=20)  # the longest that fits the store's count of milliseconds
+_PIECE_BYTES = 4 * 2**20  # the server refuses a value above 8 MiB
+# Kept for the life of the process, so that a second job never races the first for its port.
+_servers: dict[int, Any] = {}
+
+
+class Errand(Generic[T]):
+    """A call in a thread of its own, which the caller is free to give up on."""
+
+    def __init__(self, call: Callable[[], T]) -> None:
+        self.error: Exception | None = None
+        self._thread = threading.Thread(target=self._run, args=(call,), daemon=True)
+        self._thread.start()
+
+    def _run(self, call: Callable[[], T]) -> None:
+        try:
+            self._value = call()
+        except Exception as error:
+            self.error = error
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the call has ended, well or badly."""
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def result(self, seconds: float = 0) -> T:
+        if not self.wait(seconds):
+            raise TimeoutError(f"no answer in {phrases.duration(seconds)}")
+        if self.error is not None:
+            raise self.error
+        return self._value
+
+
+def serve(launch: Launch) -> None:
+    """Start the store's server, if that falls to this rank."""
+    if launch.rank != 0 or launch.launcher_keeps_store or launch.port in _servers:
+        return
+    try:
+        listener = _listen(launch)
+    except OSError as error:
+        reason = (
+            "another process is using it" if error.errno == errno.EADDRINUSE else error.strerror
+        )
+        raise UsageError(
+            f"Rank 0 cannot listen on port {launch.port}: {reason}. "
+            "Set MASTER_PORT to a free port, or end the job that holds this one."
+        ) from None
+    _servers[launch.port] = dist.TCPStore(
+        "127.0.0.1",
+        launch.port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def _listen(launch: Launch) -> socket.socket:
+    """The store asks for no password, so a job on one host keeps it from the network."""
+    local = launch.address in ("127.0.0.1", "localhost")
+    if local and launch.ranks_per_node == launch.world_size:
+        return socket.create_server(("127.0.0.1", launch.port))
+    if local or not socket.has_dualstack_ipv6():
+        return socket.create_server(("", launch.port))
+    return socket.create_server(("", launch.port), family=socket.AF_INET6, dualstack_ipv6=True)
+
+
+def connect(address: str, port: int, prefix: str) -> Any:
+    """A connection of its own: one that waits for a key blocks all of its other users."""
+    client = dist.TCPStore(address, port, timeout=timedelta(minutes=5), wait_for_workers=False)
+    client.set_timeout(_NO_DEADLINE)
+    return dist.PrefixStore(prefix, client)
+
+
+def peek(store: Any, key: str) -> str:
+    """The value of `key`, or "" if it has none, in one request that never waits."""
+    value = store.compare_set(key, "-", "-").decode()
+    return "" if value == "-" else value
+
+
+def pack(value: Any) -> bytes:
+    return zlib.compress(json.dumps(value).encode(), 1)
+
+
+def unpack(packed: bytes) -> Any:
+    return json.loads(zlib.decompress(packed))
+
+
+def put(store: Any, key: str, value: bytes) -> None:
+    """Set a value of any size. Readers must learn some other way that it is whole."""
+    store.set(key, value[:_PIECE_BYTES])
+    for start in range(_PIECE_BYTES, len(value), _PIECE_BYTES):
+        store.append(key, value[start : start + _PIECE_BYTES])
+
+
+class Meetings:
+    """Ranks meeting on the store. Each makes four requests, however many ranks there are."""
+
+    def __init__(self, store: Any, rank: int, world_size: int) -> None:
+        self.store, self.rank, self.world_size = store, rank, world_size
+        self.count = 0
+
+    def exchange(self, what: str, value: Any) -> list[Any]:
+        """Every rank's value. The last to arrive compresses them for the rest."""
+        self.count += 1
+        store, key = self.store, f"meeting/{self.count}"
+        line = json.dumps([self.rank, what, value]).encode()
+        if len(line) > _PIECE_BYTES:  # pieces from different ranks would interleave
+            put(store, f"{key}/{self.rank}", line)
+            line = b"%d" % self.rank
+        store.append(f"{key}/lines", line + b"\n")
+        if store.add(f"{key}/arrived", 1) == self.world_size:
+            self._publish(key)
+        packed = store.get(f"{key}/result") or store.get(f"{key}/large")
+        entries = sorted(unpack(packed), key=lambda entry: entry[0])
+        callers: dict[str, list[int]] = {}
+        for rank, name, _ in entries:
+            callers.setdefault(name, []).append(rank)
+        if len(callers) > 1:
+            sides = (f"{phrases.ranks(ranks)} came for {name!r}" for name, ranks in callers.items())
+            raise RunError(
+                f"The ranks took different paths: {', but '.join(sides)}. "
+                "Every rank must make the same calls, in the same order."
+            )
+        return [value for _, _, value in entries]
+
+    def _publish(self, key: str) -> None:
+        store = self.store
+        lines = store.get(f"{key}/lines").splitlines()
+        for index, line in enumerate(lines):
+            if line.isdigit():
+                lines[index] = store.get(f"{key}/{int(line)}")
+                store.delete_key(f"{key}/{int(line)}")
+        # Every rank has read the meeting before, or it would not have come to this one.
+        before = f"meeting/{self.count - 1}"
+        for stale in (f"{key}/lines", f"{key}/arrived", f"{before}/result", f"{before}/large"):
+            store.delete_key(stale)
+        packed = zlib.compress(b"[" + b",".join(lines) + b"]", 1)
+        if len(packed) > _PIECE_BYTES:
+            put(store, f"{key}/large", packed)
+            packed = b""
+        store.set(f"{key}/result", packed)

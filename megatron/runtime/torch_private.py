@@ -1,0 +1,67 @@
+"""The only file that uses private parts of PyTorch. Each use has a fallback."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# The public `varlen_attn` wraps this operator, but has no dropout, and in 2.11 no shared K/V heads.
+# Without it, attention takes its unfused path.
+HAS_FLASH_ATTENTION = hasattr(torch.ops.aten, "_flash_attention_forward")
+
+
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    dropout: float,
+    window: int | None,
+    segments: Sequence[Any] | None = None,
+) -> Tensor:
+    """Causal flash attention, the last query in line with the last key. Autograd works through it.
+
+    The tensors are [b, s, heads, d], or [t, heads, d] with `segments`: where each sequence's
+    queries start, where its keys start, and the most queries and keys that one has.
+    """
+    return torch.ops.aten._flash_attention_forward(
+        q,
+        k,
+        v,
+        *(segments or (None, None, q.shape[1], k.shape[1])),
+        dropout,
+        True,  # is_causal
+        False,  # return_debug_mask
+        scale=scale,
+        window_size_left=window,
+        window_size_right=None if window is None else 0,
+    )[0]
+
+
+# Methods of ProcessGroup. Where one is missing, it is neither recorded nor overridden.
+OLD_ALL_GATHER = "_allgather_base"
+OLD_REDUCE_SCATTER = "_reduce_scatter_base"
+START_BATCH = "_start_coalescing"
+END_BATCH = "_end_coalescing"
+
+
+@contextlib.contextmanager
+def default_group_timeout(timeout: timedelta) -> Iterator[None]:
+    """Give `timeout` to groups that name none, such as a fork's or a DeviceMesh's.
+
+    Without the hook they keep torch's default, and the watchdog still ends the job in time.
+    """
+    module = dist.distributed_c10d
+    original = getattr(module, "_get_default_timeout", None)
+    if original is None:
+        yield
+        return
+    module._get_default_timeout = lambda *args, **kwargs: timeout
+    try:
+        yield
+    finally:
+        module._get_default_timeout = original
