@@ -1,13 +1,14 @@
 """The ops that the model is made of. Each runs a native kernel if it can, and else its twin."""
 
 from megatron.fused_kernels.ops.adam import adam_step
-from megatron.fused_kernels.ops.attention import Documents, attention
+from megatron.fused_kernels.ops.attention import attention
 from megatron.fused_kernels.ops.bias_dropout_add import bias_dropout_add
 from megatron.fused_kernels.ops.bias_gelu import bias_gelu
 from megatron.fused_kernels.ops.cross_entropy import (
     cross_entropy_gradient_,
     cross_entropy_statistics,
 )
+from megatron.fused_kernels.ops.documents import Documents
 from megatron.fused_kernels.ops.masked_softmax import masked_softmax
 from megatron.fused_kernels.ops.norm import bias_dropout_add_norm, norm
 from megatron.fused_kernels.ops.rope import rope, split_qkv

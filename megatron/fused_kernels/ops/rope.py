@@ -1,24 +1,154 @@
-"""Rotary position embedding."""
+"""Rotary position embedding, alone or fused with the split of the QKV product.
 
-from __future__ import annotations
+`cos` and `sin` are fp32 [s, r/2]. Of each head, the first r elements turn, element i with
+i + r/2, or if `interleaved` 2i with 2i + 1.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron.fused_kernels.ops import selftest
+from megatron.fused_kernels.ops.launch import dense, fits, launch, sources, takes
+from megatron.fused_kernels.registry import Kernel, register
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
-    r = 2 * cos.shape[-1]
+    """Rotate x [s, b, n, d]."""
+    if x.dim() != 4 or cos.dim() != 2 or len(cos) != len(x) or 2 * cos.shape[1] > x.shape[3]:
+        raise ValueError(
+            f"rope needs x [s, b, n, d] and angles [s, r/2] with r <= d, "
+            f"not {[*x.shape]} and {[*cos.shape]}."
+        )
+    if _takes(x, cos, sin):
+        return _Rotate.apply(x, cos, sin, interleaved)
+    r = 2 * cos.shape[1]
     cos, sin = cos[:, None, None], sin[:, None, None]
     a, b = (x[..., 0:r:2], x[..., 1:r:2]) if interleaved else x[..., :r].chunk(2, dim=-1)
     pair = (a * cos - b * sin, b * cos + a * sin)
     turned = torch.stack(pair, dim=-1).flatten(-2) if interleaved else torch.cat(pair, dim=-1)
-    return torch.cat((turned.to(x.dtype), x[..., r:]), dim=-1)
+    turned = turned.to(x.dtype)
+    return turned if r == x.shape[3] else torch.cat((turned, x[..., r:]), dim=-1)
 
 
 def split_qkv(
     qkv: Tensor, cos: Tensor | None = None, sin: Tensor | None = None, *, interleaved: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """From [s, b, g, n/g + 2, d] to q [s, b, n, d], k and v [s, b, g, d], with q and k rotated."""
+    if qkv.dim() != 5 or qkv.shape[3] < 3:
+        raise ValueError(f"split_qkv needs [s, b, g, n/g + 2, d], not {[*qkv.shape]}.")
+    if (cos is None) != (sin is None):
+        raise ValueError("split_qkv needs both cos and sin, or neither.")
+    if _takes(qkv, cos, sin):
+        return _Split.apply(qkv, cos, sin, interleaved)
     q, k, v = (part.flatten(2, 3) for part in qkv.split([qkv.shape[3] - 2, 1, 1], dim=3))
     if cos is None or sin is None:
         return q, k, v
     return rope(q, cos, sin, interleaved=interleaved), rope(k, cos, sin, interleaved=interleaved), v
+
+
+def _takes(x: Tensor, cos: Tensor | None, sin: Tensor | None) -> bool:
+    if cos is None or sin is None:
+        # With one query to a key, the three are views and forward costs nothing.
+        return x.shape[3] > 3 and takes("rope", x)
+    shape = (x.shape[0], min(cos.shape[-1], x.shape[-1] // 2))
+    return takes("rope", x) and all(
+        fits(table, x, shape, torch.float32) and not table.requires_grad for table in (cos, sin)
+    )
+
+
+def _pack(
+    parts: list[Tensor], cos: Tensor | None, sin: Tensor | None, interleaved: bool, direction: int
+) -> Tensor:
+    """Turn [q] or [q, k, v] and join them. They are read in whatever layout they have."""
+    parts = [part if part.stride(3) == 1 else part.contiguous() for part in parts]
+    s, b, n, d = parts[0].shape
+    g = parts[-1].shape[2]
+    packed = parts[0].new_empty((s, b, n, d) if len(parts) == 1 else (s, b, g, n // g + 2, d))
+    absent = 3 - len(parts)
+    strides = [part.stride(dim) for part in parts for dim in range(3)] + [0] * (3 * absent)
+    half = 0 if cos is None else cos.shape[1]
+    launch(
+        "rope",
+        "rope_pack",
+        [*parts, *[None] * absent, dense(cos), dense(sin)],
+        [packed],
+        packed.dtype,
+        [s, b, g, n // g, d, half, interleaved, direction, *strides],
+    )
+    return packed
+
+
+def _unturn(
+    grads: list[Tensor], cos: Tensor | None, sin: Tensor | None, interleaved: bool
+) -> Tensor:
+    if torch.compiler.is_compiling():  # the strides that tracing assumes of a gradient may not hold
+        grads = [grad.clone(memory_format=torch.contiguous_format) for grad in grads]
+    return _pack(grads, cos, sin, interleaved, -1)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        ctx.interleaved = interleaved
+        ctx.save_for_backward(cos, sin)
+        return _pack([x], cos, sin, interleaved, 1)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return _unturn([grad], cos, sin, ctx.interleaved), None, None, None
+
+
+class _Split(torch.autograd.Function):
+    """v is copied too: as a view, it would keep all of qkv alive until backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, qkv: Tensor, cos: Tensor | None, sin: Tensor | None, interleaved: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        s, b, g, slots, d = qkv.shape
+        q, k, v = (qkv.new_empty((s, b, heads, d)) for heads in (g * (slots - 2), g, g))
+        launch(
+            "rope",
+            "rope_split",
+            [qkv.contiguous(), dense(cos), dense(sin)],
+            [q, k, v],
+            qkv.dtype,
+            [s, b, g, slots - 2, d, 0 if cos is None else cos.shape[1], interleaved],
+        )
+        ctx.interleaved = interleaved
+        ctx.save_for_backward(cos, sin)
+        return q, k, v
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return _unturn(list(grads), cos, sin, ctx.interleaved), None, None, None
+
+
+def _check(device: torch.device) -> None:
+    for dtype, width in selftest.cases(device):
+        d, half = (64, 16) if width % 8 == 0 else (23, 9)
+        angles = torch.randn(7, half, device=device)
+        for interleaved in (False, True):
+            op = partial(split_qkv, cos=angles.cos(), sin=angles.sin(), interleaved=interleaved)
+            selftest.agree(op, selftest.inputs(device, dtype, (7, 2, 3, 4, d)))
+
+
+def _bench(device: torch.device) -> Callable[[], object]:
+    dtype, t, h = selftest.bench_size(device)
+    angles = torch.randn(t // 4, 32, device=device)
+    tensors = selftest.inputs(device, dtype, (t // 4, 4, h // 256, 6, 64))
+    return selftest.forward_and_backward(
+        partial(split_qkv, cos=angles.cos(), sin=angles.sin()), tensors
+    )
+
+
+register(Kernel("rope", sources("rope"), _check, _bench))

@@ -1,0 +1,98 @@
+// Cross-entropy over one shard of the vocabulary, which holds the ids from `first` on. Only its
+// first `valid` columns count. No fp32 copy of the logits is made.
+#include "reduce.cuh"
+
+template <bool Whole>
+constexpr int kPacks = Whole ? 4 : 1;  // a thread, at a time
+
+struct Shard {
+  int64_t rows, width, first, valid;
+};
+
+DEVICE int64_t column_of(int64_t base, int k) { return base + (k * blockDim.x + threadIdx.x) * kPack; }
+
+// Columns from `valid` on become -inf.
+template <bool Whole, int K, class T>
+DEVICE void fetch(const T* row, int64_t base, int64_t valid, Floats (&x)[K]) {
+  Pack<T> raw[K] = {};
+  UNROLL for (int k = 0; k < K; ++k) {
+    const int64_t at = column_of(base, k);
+    if (at < valid) raw[k] = load<Whole>(row + at, valid - at);
+  }
+  UNROLL for (int k = 0; k < K; ++k) {
+    widen(raw[k], x[k]);
+    const int64_t left = valid - column_of(base, k);
+    if (left >= kPack) continue;
+    UNROLL for (int j = 0; j < kPack; ++j) x[k][j] = j < left ? x[k][j] : -INFINITY;
+  }
+}
+
+template <class T, bool Whole>
+__global__ void __launch_bounds__(kMostThreads)
+    statistics_kernel(const T* logits, const int64_t* targets, float* logsumexp,
+                      float* target_logit, Shard shard) {
+  constexpr int K = kPacks<Whole>;
+  const int64_t row = blockIdx.x * int64_t(blockDim.y) + threadIdx.y;
+  ExpSum sum;
+  for (int64_t base = 0; row < shard.rows && base < shard.valid; base += blockDim.x * K * kPack) {
+    Floats x[K];
+    fetch<Whole>(logits + row * shard.width, base, shard.valid, x);
+    sum.add(x);
+  }
+  sum.reduce();
+  if (threadIdx.x > 0 || row >= shard.rows) return;
+  logsumexp[row] = sum.peak + logf(sum.total);
+  const int64_t target = targets[row] - shard.first;
+  const bool here = target >= 0 && target < shard.valid;
+  target_logit[row] = here ? float(logits[row * shard.width + target]) : 0.f;
+}
+
+template <class T, bool Whole>
+__global__ void __launch_bounds__(kMostThreads)
+    gradient_kernel(const float* logsumexp, const int64_t* targets, const float* weights,
+                    T* logits, Shard shard) {
+  constexpr int K = kPacks<Whole>;
+  const int64_t row = blockIdx.x * int64_t(blockDim.y) + threadIdx.y;
+  if (row >= shard.rows) return;
+  const float level = logsumexp[row], weight = weights[row];
+  const int64_t target = targets[row] - shard.first;
+  logits += row * shard.width;
+  for (int64_t base = 0; base < shard.width; base += blockDim.x * K * kPack) {
+    Floats x[K];
+    fetch<Whole>(logits, base, shard.valid, x);
+    UNROLL for (int k = 0; k < K; ++k) {
+      const int64_t at = column_of(base, k);
+      if (at >= shard.width) continue;
+      const int hot = uint64_t(target - at) < kPack && target < shard.valid ? int(target - at) : -1;
+      UNROLL for (int j = 0; j < kPack; ++j) {
+        x[k][j] = (__expf(x[k][j] - level) - (j == hot ? 1.f : 0.f)) * weight;
+      }
+      store<Whole>(logits + at, shard.width - at, narrow<T>(x[k]));
+    }
+  }
+}
+
+extern "C" int cross_entropy_statistics(const void* logits, const int64_t* targets,
+                                        float* logsumexp, float* target_logit, int64_t dtype,
+                                        int64_t rows, int64_t width, int64_t first, int64_t valid,
+                                        cudaStream_t stream) {
+  // Several rounds a thread, so that the reduction at the end counts for little.
+  const dim3 block = row_block(width, 32);
+  return dispatch(dtype, width % kPack == 0 && aligned(logits), [&](auto* type, auto whole) {
+    return launch(statistics_kernel<ELEMENT(type), decltype(whole)::value>,
+                  dim3(ceil_div(rows, block.y)), block, stream, logits, targets, logsumexp,
+                  target_logit, Shard{rows, width, first, valid});
+  });
+}
+
+extern "C" int cross_entropy_gradient(const float* logsumexp, const int64_t* targets,
+                                      const float* weights, void* logits, int64_t dtype,
+                                      int64_t rows, int64_t width, int64_t first, int64_t valid,
+                                      cudaStream_t stream) {
+  const dim3 block = row_block(width, 16);
+  return dispatch(dtype, width % kPack == 0 && aligned(logits), [&](auto* type, auto whole) {
+    return launch(gradient_kernel<ELEMENT(type), decltype(whole)::value>,
+                  dim3(ceil_div(rows, block.y)), block, stream, logsumexp, targets, weights, logits,
+                  Shard{rows, width, first, valid});
+  });
+}

@@ -1,0 +1,192 @@
+import importlib
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from megatron.fused_kernels import ops
+from megatron.fused_kernels.ops import unfused_attention
+from megatron.runtime import torch_private
+from tests.fused_kernels.ops import reference
+from tests.fused_kernels.ops.providers import serving
+from tests.fused_kernels.ops.reference import each_dtype, matches
+
+module = importlib.import_module("megatron.fused_kernels.ops.attention")
+BACKENDS = ["auto", "flash", "fused", "unfused"]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_blocks():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(unfused_attention, "BLOCK_QUERIES", {"cpu": 16, "cuda": 16})
+        yield
+
+
+def first_visible(b, s, rate=0.15):
+    return (torch.arange(s) * (torch.rand(b, s) < rate)).cummax(1).values
+
+
+def formula(q, k, v, window=None, first=None):
+    (sq, b, n, _), sk = q.shape, len(k)
+    keys = torch.arange(sk, device=q.device)
+    queries = keys[sk - sq :, None]
+    hidden = (keys > queries) | (keys < queries - (sk if window is None else window))
+    if first is not None:
+        hidden = hidden | (keys < first[:, None, sk - sq : sk, None].to(q.device))
+    k, v = (x.repeat_interleave(n // x.shape[2], 2) for x in (k, v))
+    probs = reference.softmax(torch.einsum("qbnd,kbnd->bnqk", q, k) * 0.3, hidden)
+    return torch.einsum("bnqk,kbnd->qbnd", probs, v).reshape(sq, b, -1)
+
+
+def check(on, sq, sk, *, g=2, dv=8, window=None, first=None, backend="auto", dtype=torch.float32):
+    shapes = (sq, 2, 4, 8), (sk, 2, g, 8), (sk, 2, g, dv)
+    documents = None if first is None else ops.Documents(first)
+    matches(
+        on,
+        partial(ops.attention, scale=0.3, window=window, documents=documents, backend=backend),
+        partial(formula, window=window, first=first),
+        *(on.random(*shape, dtype=dtype) for shape in shapes),
+        slack=3,
+    )
+
+
+@each_dtype
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_every_backend(on, dtype, backend):
+    if on.name != "gpu" and backend in ("flash", "fused"):
+        dtype = torch.float32  # on a CPU they are "auto"
+    run = partial(check, on, backend=backend, dtype=dtype)
+    for g in (1, 2, 4):
+        run(24, 24, g=g)
+    run(19, 19, dv=16)
+    for sq, window, packed in itertools.product((1, 18, 37), (None, 5), (False, True)):
+        run(sq, 37, window=window, first=first_visible(2, 50) if packed else None)
+    if backend == "unfused":
+        on.ran("masked_softmax_backward", dtype)
+
+
+def flash_by_its_contract(q, k, v, scale, dropout, window, segments=None):
+    assert scale == 0.3 and dropout == 0
+    if segments is None:
+        out = formula(*(x.transpose(0, 1) for x in (q, k, v)), window)
+        return out.unflatten(2, (q.shape[2], -1)).transpose(0, 1)
+    queries, keys, most_queries, most_keys = segments
+    assert queries.dtype == keys.dtype == torch.int32 and queries[0] == keys[0] == 0
+    assert 0 < queries.diff().min() <= queries.diff().max() <= most_queries
+    assert keys.diff().max() <= most_keys
+    parts = (x[:, None].split(at.diff().tolist()) for x, at in ((q, queries), (k, keys), (v, keys)))
+    return torch.cat([formula(*part, window) for part in zip(*parts, strict=True)]).view(q.shape)
+
+
+@pytest.mark.parametrize("path", ["unfused", "flash"])
+@given(
+    sq=st.integers(1, 40),
+    earlier=st.integers(0, 30),
+    window=st.none() | st.integers(0, 50),
+    rate=st.sampled_from([None, 0.0, 0.03, 0.3, 1.0]),
+    seed=st.integers(0, 1000),
+)
+def test_any_window_documents_and_offset(path, sq, earlier, window, rate, seed):
+    with serving("cpu") as on, pytest.MonkeyPatch.context() as patch:
+        if path == "flash":  # what we ask of flash attention, checked without a GPU
+            patch.setattr(module, "_flash_serves", lambda *arguments: True)
+            patch.setattr(torch_private, "flash_attention", flash_by_its_contract)
+        torch.manual_seed(seed)
+        first = None if rate is None else first_visible(2, sq + earlier + seed % 3, rate)
+        check(on, sq, sq + earlier, window=window, first=first, backend=path)
+        assert bool(on.calls) == (path == "unfused")
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_pytorch_accepts_our_call_of_flash_attention(packed):
+    shapes = (
+        [(32, 4, 8), (32, 2, 8), (32, 2, 8)] if packed else [(1, 8, 4, 8), *[(1, 32, 2, 8)] * 2]
+    )
+    tensors = [
+        torch.empty(s, dtype=torch.bfloat16, device="meta", requires_grad=True) for s in shapes
+    ]
+    starts = torch.empty(3, dtype=torch.int32, device="meta")
+    segments = [starts, starts, 20, 20] if packed else None
+    out = torch_private.flash_attention(*tensors, 0.3, 0.1, 5, segments)
+    assert [grad.shape for grad in torch.autograd.grad(out.sum(), tensors)] == shapes
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_document_cannot_see_the_one_before(on, backend):
+    documents = ops.Documents(torch.tensor([[0] * 13 + [13] * 27]))
+    qkv = [on.random(40, 1, 2, 8, dtype=torch.bfloat16, grad=False) for _ in range(3)]
+    before = ops.attention(*qkv, scale=0.3, documents=documents, backend=backend)
+    for x in qkv:
+        x[:13].normal_()
+    after = ops.attention(*qkv, scale=0.3, documents=documents, backend=backend)
+    assert torch.equal(before[13:], after[13:]) and not torch.equal(before[:13], after[:13])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("window", [None, 20])
+def test_dropout(on, backend, window):
+    """With the identity as values, the output is the dropped probabilities themselves."""
+    zeros = torch.zeros(32, 4, 4, 32, device=on.device, dtype=torch.bfloat16)
+    v = (zeros + torch.eye(32, device=on.device)[:, None, None]).bfloat16().requires_grad_()
+    out = ops.attention(zeros, zeros, v, scale=1.0, dropout=0.25, window=window, backend=backend)
+    plain = formula(zeros.double(), zeros.double(), v.detach().double(), window)
+    assert abs((out != 0).sum() / (plain != 0).sum() - 0.75) < 0.03
+    reference.close(out, plain * (out != 0) / 0.75, slack=2)
+    (grad,) = torch.autograd.grad(out.sum(), v)
+    reference.close(grad[..., 0], out.double().sum(0).view(4, 4, 32).permute(2, 0, 1), slack=2)
+
+
+def test_packed_documents_make_nothing_of_size_s_by_s():
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), options=None):
+            out = op(*arguments, **options or {})
+            if isinstance(out, torch.Tensor) and out.dtype != torch.uint8:  # not the margins
+                sizes.append(out.numel())
+            return out
+
+    with serving("cpu") as on:
+        qkv = [on.random(512, 1, 1, 4) for _ in range(3)]
+        documents = ops.Documents(torch.arange(512)[None] // 100 * 100)
+        with Watch():
+            ops.attention(*qkv, scale=0.3, documents=documents).sum().backward()
+    assert max(sizes) <= 512 * 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window, packed", [(None, False), (9, False), (None, True)])
+def test_the_gpu_takes_a_fused_backend_and_never_waits(window, packed):
+    with serving("gpu") as on:
+        qkv = [on.random(128, 2, g, 64, dtype=torch.bfloat16) for g in (4, 2, 2)]
+        documents = ops.Documents(first_visible(2, 128)) if packed else None
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            out = ops.attention(*qkv, scale=0.3, dropout=0.1, window=window, documents=documents)
+            out.sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert on.calls == []
+
+
+def test_bad_arguments():
+    q = torch.zeros(4, 2, 3, 8)
+    for options, message in [
+        ({"backend": "fast"}, "not among"),
+        ({"window": -1}, "cannot be -1"),
+        ({"documents": ops.Documents(torch.zeros(2, 3, dtype=torch.int64))}, "of 3 positions"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ops.attention(q, q, q, scale=1.0, **options)
+    for k in (q[:3], q[:, :, :2], q[:, :1]):
+        with pytest.raises(ValueError, match="attention needs"):
+            ops.attention(q, k, k, scale=1.0)
+    for first in ([[0, 0, 1]], [[1, 1, 1]], [[0, 1, 0]]):
+        with pytest.raises(ValueError, match="begins a document"):
+            ops.Documents(torch.tensor(first))
+    with pytest.raises(ValueError, match="on the host"):
+        ops.Documents(torch.zeros(1, 3, dtype=torch.int64, device="meta"))
