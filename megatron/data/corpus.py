@@ -1,6 +1,7 @@
 """Reading a corpus. A file is cut into chunks cheaply; parsing a chunk is a worker's job."""
 
 import io
+import itertools
 import json
 import lzma
 import re
@@ -22,6 +23,7 @@ _NOT_JSON_LINES = re.compile(r"\s*(\[\s*([{\]]|$)|\{[ \t]*\n)")
 _JSON_NAMES = {type(None): "null", bool: "true or false", dict: "an object", list: "a list"}
 
 Numbered = tuple[int, Any]  # a line or row number, and the record there
+Sized = tuple[Numbered, int]  # with about how many characters it has
 
 
 class BadRecord(Exception):
@@ -64,9 +66,8 @@ class Chunk:
                 raise BadRecord(f"it holds NUL characters. {_ENCODING_ADVICE}")
             record = {config.json_keys[0]: record}
         if not isinstance(record, dict):
-            raise BadRecord(
-                f'it is {_json_name(record)}, not an object like {{"{config.json_keys[0]}": "..."}}.'
-            )
+            example = json.dumps({config.json_keys[0]: "..."})
+            raise BadRecord(f"it is {_json_name(record)}, not an object like {example}.")
         return [_sequences(record, key, config) for key in config.json_keys]
 
 
@@ -186,44 +187,40 @@ def _blocks(stream: TextIO, block: str, config: CorpusConfig) -> Iterator[Number
         block = stream.read(CHUNK_SIZE)
 
 
-def _joined_lines(
-    blocks: Iterable[Numbered], config: CorpusConfig
-) -> Iterator[tuple[Numbered, int]]:
+def _joined_lines(blocks: Iterable[Numbered], config: CorpusConfig) -> Iterator[Sized]:
     """The paragraphs of a text file, or all of it, without blank lines at either end."""
-    lines: list[str] = []
-    start = size = 0
 
-    def document() -> Iterator[tuple[Numbered, int]]:
-        while lines and not lines[-1].strip():
-            lines.pop()
-        if lines:
-            yield (start, "\n".join(lines)), size
+    def numbered_lines() -> Iterator[Numbered]:
+        for first, block in blocks:
+            if isinstance(block, BadRecord):
+                yield first, block
+            elif block:
+                yield from enumerate(block.removesuffix("\n").split("\n"), first)
 
-    for first, block in blocks:
-        found = block.removesuffix("\n").split("\n") if isinstance(block, str) and block else []
-        for number, line in (
-            [(first, None)] if isinstance(block, BadRecord) else enumerate(found, first)
-        ):
-            if line is not None and not line.strip():
-                if not size:
-                    continue
-                if config.text_documents == "paragraph":
-                    yield from document()
-                    lines, size = [], 0
-                    continue
-            start, fitted = start if size else number, size <= config.max_document_size + 1
-            size += config.max_document_size + 2 if line is None else len(line) + 1
-            if line is not None and size <= config.max_document_size + 1:
-                lines.append(line)
-            elif fitted:
-                lines = []
-                yield (start, _too_large(config)), CHUNK_SIZE
-    yield from document()
+    def blank(entry: Numbered) -> bool:
+        return isinstance(entry[1], str) and not entry[1].strip()
+
+    groups: Iterable[Iterable[Numbered]] = [itertools.dropwhile(blank, numbered_lines())]
+    if config.text_documents == "paragraph":
+        groups = (group for gap, group in itertools.groupby(numbered_lines(), blank) if not gap)
+    for group in groups:
+        lines: list[Numbered] = []
+        size = -1
+        for entry in group:
+            lines.append(entry)
+            if isinstance(entry[1], BadRecord) or (
+                (size := size + len(entry[1]) + 1) > config.max_document_size
+            ):
+                yield (lines[0][0], _too_large(config)), CHUNK_SIZE
+                break
+        else:
+            while lines and blank(lines[-1]):
+                lines.pop()
+            if lines:
+                yield (lines[0][0], "\n".join(line for _, line in lines)), size
 
 
-def _json_values(
-    path: Path, stream: TextIO, text: str, config: CorpusConfig
-) -> Iterator[tuple[Numbered, int]]:
+def _json_values(path: Path, stream: TextIO, text: str, config: CorpusConfig) -> Iterator[Sized]:
     """The records of JSON that spans lines: the elements of arrays, or objects one after another."""
     position, line, in_array, after_value = 0, 1, False, False
 
@@ -269,7 +266,7 @@ def _json_values(
             line, position, after_value = line + text.count("\n", position, end), end, True
 
 
-def _batched(sized: Iterable[tuple[Numbered, int]]) -> Iterator[list[Numbered]]:
+def _batched(sized: Iterable[Sized]) -> Iterator[list[Numbered]]:
     records, total = [], 0
     for record, size in sized:
         records.append(record)
@@ -284,11 +281,11 @@ def _parquet_chunks(path: Path, config: CorpusConfig) -> Iterator[tuple[Chunk, i
     arrow = optional_library("pyarrow", "Parquet files")
     parquet = optional_library("pyarrow.parquet", "Parquet files")
 
-    def rows() -> Iterator[tuple[Numbered, int]]:
-        number = 0
+    def rows() -> Iterator[Sized]:
+        numbers = itertools.count(1)
         for batch in file.iter_batches(256, columns=list(config.json_keys), use_threads=False):
-            for number, row in enumerate(batch.to_pylist(), number + 1):  # noqa: B020
-                yield (number, row), batch.nbytes // batch.num_rows + 1
+            size = batch.nbytes // max(batch.num_rows, 1) + 1
+            yield from (((next(numbers), row), size) for row in batch.to_pylist())
 
     try:
         file = parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)

@@ -96,7 +96,7 @@ def open_text(raw: io.BufferedReader, encoding: str) -> io.TextIOWrapper:
     if head.startswith(b"\x1f\x8b"):
         unpacked = gzip.GzipFile(fileobj=raw)
     elif head.startswith(b"\xfd7zXZ\0"):
-        unpacked = lzma.LZMAFile(raw)
+        unpacked = lzma.LZMAFile(raw)  # noqa: SIM115
     elif head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
         unpacked = bz2.BZ2File(raw)
     elif head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):

@@ -24,25 +24,38 @@ def micro_batches(
         for start in range(consumed, length - round_size + 1, round_size):
             yield list(range(start + rank * size, start + (rank + 1) * size))
         return
-    usable = length - length % round_size
-    if not usable:
+    if length < round_size:
         raise UsageError(
             f"The cyclic loader has {length} samples, fewer than --micro-batch-size {size} x "
             f"{ranks} data-parallel ranks. Use more data, or a smaller micro-batch."
         )
-    first_epoch, skip = divmod(consumed, usable)
-    for epoch in itertools.count(first_epoch):
+    yield from _cyclic(length, config.data_sharding, consumed, size, rank, ranks)
+
+
+def _cyclic(
+    length: int, sharded: bool, consumed: int, size: int, rank: int, ranks: int
+) -> Iterator[list[int]]:
+    round_size = size * ranks
+    usable = length - length % round_size
+    position = consumed
+    if not sharded and consumed and consumed % usable == 0:
+        # An unsharded epoch can hold one more batch for some ranks, which then takes the place of
+        # their first batch of the next. To resume exactly, come to the boundary from before it.
+        position = consumed - round_size if usable > round_size else 0
+    while True:
+        epoch, skip = divmod(position, usable)
         generator = torch.Generator().manual_seed(epoch)
-        if config.data_sharding:
+        if sharded:
             block = usable // ranks
             mine = torch.randperm(block, generator=generator)[skip // ranks :] + rank * block
         else:
-            order = torch.randperm(length // size * size, generator=generator)
-            mine = order[skip:][rank::ranks]
-        # Only whole rounds, so that all ranks start the next epoch together.
-        for start in range(0, (usable - skip) // round_size * size, size):
-            yield mine[start : start + size].tolist()
-        skip = 0
+            mine = torch.randperm(length // size * size, generator=generator)[skip:][rank::ranks]
+        for start in range(0, len(mine) - size + 1, size):
+            if position >= consumed:
+                yield mine[start : start + size].tolist()
+            position += round_size
+        if len(mine) < size:  # resumed at another batch size, with less than a round left
+            consumed = position = (epoch + 1) * usable
 
 
 class Loader(Iterator[Any]):

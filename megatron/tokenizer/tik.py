@@ -15,9 +15,9 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _WORDS = {
-    "v1": _LEAD + r"+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+",
+    "v1": _LEAD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]",
     "v2": f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+",
 }
 _NEEDED = ("<unk>", "<s>", "</s>")
 _USUAL = (*_NEEDED, "<mask>", "<pad>", "<cls>", "<sep>")
@@ -51,7 +51,7 @@ class TikTokenizer(Tokenizer):
         self.pad = named.index("<pad>") if "<pad>" in named else None
         self._encoding = tiktoken.Encoding(
             path.stem,
-            pat_str=_WORDS[config.tiktoken_pattern],
+            pat_str=rf"(?:{_WORDS[config.tiktoken_pattern]})|\s+(?!\S)|\s+",
             mergeable_ranks={token: i for i, token in enumerate(self._tokens, reserved)},
             special_tokens={name: i for i, name in enumerate(self._specials)},
         )
