@@ -114,15 +114,13 @@ def _write_keel(
     total = sum(block.nbytes for block in planned)
     per_file = math.ceil(len(planned) / math.ceil(total / FILE_BYTES))
     shares = [planned[first : first + per_file] for first in range(0, len(planned), per_file)]
-    with phase("converting", total, "B") as done:
+    with phase("converting", total, "byte") as done:
         receipts = [
             write_blocks(private, number, share, map(read, share), done.advance)
             for number, share in enumerate(shares)
         ]
-    files = {
-        path.name: path.read_bytes() for path in map(Path, tokenizer.files if tokenizer else ())
-    }
-    fingerprint = tokenizer and tokenizer.fingerprint
+    files = {path.name: path.read_bytes() for path in (tokenizer.files if tokenizer else ())}
+    fingerprint = tokenizer.fingerprint if tokenizer else None
     about = Description(source.model, source.tokens, source.tokenizer, fingerprint, files, progress)
     write_manifest(private, about, receipts)
-    folder.publish(private, progress and progress.iteration)
+    folder.publish(private, progress.iteration if progress else None)

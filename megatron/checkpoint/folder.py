@@ -3,6 +3,8 @@
 import os
 import re
 import shutil
+import uuid
+from collections.abc import Callable
 from pathlib import Path
 
 from megatron.checkpoint.file_tensor import Damaged, reading
@@ -20,7 +22,7 @@ def name_of(iteration: int | None) -> str:
     return RELEASE if iteration is None else f"iter_{iteration:07d}"
 
 
-def _iteration(name: str) -> int:
+def iteration_of(name: str) -> int:
     return -1 if name == RELEASE else int(re.findall(r"\d+", name)[0])
 
 
@@ -29,7 +31,7 @@ def listed(root: Path) -> list[str]:
     with reading(root):
         names = os.listdir(root) if root.is_dir() else []
     names = [name for name in names if re.fullmatch(r"iter_[0-9]+(\.replaced)?|release", name)]
-    return sorted(names, key=lambda name: (-_iteration(name), name))
+    return sorted(names, key=lambda name: (-iteration_of(name), name))
 
 
 def tracked(root: Path) -> str | None:
@@ -47,7 +49,7 @@ def candidates(root: Path, step: int | None = None) -> list[str]:
     """The folders to try, best first. Empty if nothing was ever saved here."""
     names = listed(root)
     if step is not None:
-        chosen = [name for name in names if _iteration(name) == step]
+        chosen = [name for name in names if iteration_of(name) == step]
         if names and not chosen:
             raise UsageError(
                 f"--ckpt-step {step}: {root} has no such checkpoint. It has {', '.join(names)}."
@@ -60,10 +62,13 @@ def candidates(root: Path, step: int | None = None) -> list[str]:
         if not names:
             raise
         console.warn(f"{error} Trying the highest iteration, {names[0]}.")
-    if newest is None:
-        return names
+    if newest is None and not names:
+        return []
+    newest = newest or names[0]
     # Higher iterations were abandoned, by going back with --ckpt-step or by editing the tracker.
-    return [newest, *(n for n in names if n != newest and _iteration(n) <= _iteration(newest))]
+    # To fall back to a release would be to start afresh.
+    older = [name for name in names if 0 <= iteration_of(name) <= iteration_of(newest)]
+    return list(dict.fromkeys([newest, *older]))
 
 
 def _untracked(root: Path) -> str | None:
@@ -82,14 +87,13 @@ def publish(private: Path, iteration: int | None) -> Path:
     write_text(private / TRACKER, RELEASE if iteration is None else str(iteration))
     aside = final.with_name(final.name + _REPLACED)
     if final.exists():
-        _remove(aside)
+        _discard(aside)
         final.rename(aside)
     private.rename(final)
     sync(root)
     os.replace(final / TRACKER, root / TRACKER)
     sync(root)
-    if (aside / MANIFEST).exists():  # what another program wrote is never deleted
-        _remove(aside)
+    _discard(aside)
     return final
 
 
@@ -101,21 +105,36 @@ def tidy(root: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def prune(root: Path, newest: int, keep_last: int | None, keep_every: int | None) -> None:
+def prune(
+    root: Path,
+    newest: int,
+    keep_last: int | None,
+    keep_every: int | None,
+    advance: Callable[[], None],
+) -> None:
     """Delete Keel's checkpoints before `newest`, except the last few and the multiples."""
     if keep_last is None and keep_every is None:
         return
     older = [
         name
         for name in listed(root)
-        if 0 <= _iteration(name) < newest and (root / name / MANIFEST).exists()
+        if 0 <= iteration_of(name) < newest and (root / name / MANIFEST).exists()
     ]
     for name in older[(keep_last or 1) - 1 :]:
-        if not keep_every or _iteration(name) % keep_every:
-            _remove(root / name)
+        if not keep_every or iteration_of(name) % keep_every:
+            _discard(root / name, advance)
 
 
-def _remove(path: Path) -> None:
-    """Hide a folder first, so that a kill cannot leave half a checkpoint under its name."""
-    if path.exists():
-        shutil.rmtree(path.rename(private_name(path)), ignore_errors=True)
+def _discard(path: Path, advance: Callable[[], None] = lambda: None) -> None:
+    """Delete a checkpoint of Keel's. What another program wrote is only renamed."""
+    if (path / MANIFEST).exists():
+        # Hidden first, so that a kill cannot leave half a checkpoint under its name.
+        hidden = path.rename(private_name(path))
+        if hidden.is_symlink():  # the user moved it elsewhere to keep it
+            hidden.unlink()
+        for file in hidden.glob("*.safetensors"):
+            file.unlink()
+            advance()
+        shutil.rmtree(hidden, ignore_errors=True)
+    elif path.exists():
+        path.rename(path.with_name(f"{path.name}-{uuid.uuid4().hex[:6]}"))

@@ -60,7 +60,7 @@ def open_one(path: Path) -> Source:
 
 def open_checkpoint(path: str | Path, step: int | None = None) -> Source:
     """Open a checkpoint of any format: the newest in a folder of iterations, or that of `step`."""
-    if source := _open_newest(Path(path), step):
+    if source := _open_newest(Path(path), step, with_tensors=True):
         return source
     raise UsageError(
         f"{path} {'holds no checkpoint' if Path(path).exists() else 'does not exist'}. Give a "
@@ -68,13 +68,14 @@ def open_checkpoint(path: str | Path, step: int | None = None) -> Source:
     )
 
 
-def _open_newest(root: Path, step: int | None) -> Source | None:
+def _open_newest(root: Path, step: int | None, *, with_tensors: bool) -> Source | None:
     names = [""] if is_checkpoint(root) else folder.candidates(root, step)
     for name in names:
         try:
             source = open_one(root / name)
-            for check in source.file_checks:
-                check()
+            for path, check in source.file_checks.items():
+                if with_tensors or path.parent != source.path:
+                    check()
             return source
         except Damaged as error:
             if name == names[-1]:
@@ -84,11 +85,12 @@ def _open_newest(root: Path, step: int | None) -> Source | None:
 
 
 def checkpoint_flags(path: str | Path, step: int | None = None) -> list[str]:
-    """The flags of the stored model and tokenizer, as words. None if `path` holds no checkpoint.
+    """The flags of the stored model and tokenizer, as words. Empty if `path` holds no checkpoint.
 
     Dropout and the like are not among them: they are the new job's to choose.
     """
-    source = _open_newest(Path(path), step)
+    # Every rank calls this, so it checks only the tokenizer's files, and not every rank's.
+    source = _open_newest(Path(path), step, with_tensors=False)
     if source is None:
         return []
     if source.model is None:

@@ -88,7 +88,7 @@ def _from_llama(config: dict[str, Any], lacking: list[str]) -> dict[str, Any]:
     if biased != (family == "llama" and bool(config.get("mlp_bias"))):
         lacking.append("attention_bias without mlp_bias" if biased else "mlp_bias alone")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        lacking.append(f"hidden_act {config['hidden_act']}")
+        lacking.append(f"hidden_act {config['hidden_act']!r}")
     return {
         "num_layers": config["num_hidden_layers"],
         "hidden_size": config["hidden_size"],
@@ -185,7 +185,9 @@ def config_for(model: ModelConfig, vocab_size: int) -> dict[str, Any]:
         if not rows:
             return config
         misses.append((family, rows))
-    family, rows = min(misses, key=lambda miss: len(miss[1]))
+    # A family without experts differs in one flag only, and is still not near.
+    nearest = misses[-2:] if model.num_experts else misses
+    family, rows = min(nearest, key=lambda miss: len(miss[1]))
     features = [name if value == "given" else f"{name} {value}" for name, value, _ in rows]
     raise UsageError(
         f"Hugging Face's {', '.join(ARCHITECTURES)} cannot express this model. The nearest, "

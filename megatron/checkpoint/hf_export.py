@@ -59,8 +59,9 @@ def write_hugging_face(
             room = FILE_BYTES
         groups[-1].append(link)
         room -= nbytes(link)
-    total, places = sum(map(nbytes, wanted)), {}
-    with phase("converting", total, "B") as progress:
+    total = sum(map(nbytes, wanted))
+    places: dict[str, str] = {}
+    with phase("converting", total, "byte") as progress:
         for number, group in enumerate(groups, 1):
             part = f"-{number:05d}-of-{len(groups):05d}" if len(groups) > 1 else ""
             name = f"model{part}.safetensors"

@@ -22,6 +22,7 @@ from megatron.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
+_USUAL_PADDING = 1024
 _SCHEDULE_FLAGS = {
     "max_lr": "--lr",
     "min_lr": "--min-lr",
@@ -155,7 +156,7 @@ class _Loader:
 
     def _open(self, path: Path) -> Source:
         source = open_one(path)
-        for check in source.file_checks[self.job.rank :: self.job.world_size]:
+        for check in list(source.file_checks.values())[self.job.rank :: self.job.world_size]:
             check()
         return source
 
@@ -200,7 +201,7 @@ class _Loader:
                 "Give the model and tokenizer flags that the checkpoint was made with."
             )
         if tokens and (spare := source.vocab_size - tokens):
-            console.say(
+            (console.warn if spare > _USUAL_PADDING else console.say)(
                 f"The tokenizer has {tokens} ids, so the last {spare} embedding rows of "
                 f"{source.path} are taken for padding and left out."
             )

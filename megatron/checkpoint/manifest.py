@@ -154,10 +154,8 @@ def _source(folder: Path, manifest: dict[str, Any]) -> Source:
         source.tokenizer = tokenizer.with_files_in(folder / TOKENIZER)
         source.tokenizer_fingerprint = manifest["tokenizer_fingerprint"]
     source.progress = manifest["progress"] and Progress(**manifest["progress"])
-    source.file_checks = [
-        functools.partial(_check_file, paths[name], entry)
-        for name, entry in manifest["files"].items()
-    ]
+    for name, entry in manifest["files"].items():
+        source.file_checks[paths[name]] = functools.partial(_check_file, paths[name], entry)
     return source
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,13 +41,12 @@ class Saver:
         self._config, self._flags, self._job = config, config.checkpoint, job
         self._root = Path(self._flags.save or "")
         # The files are read now: they may lie in a checkpoint that is pruned later.
-        keeps_files = tokenizer and self._flags.save and job.rank == 0
-        files = [Path(path) for path in tokenizer.files] if tokenizer and keeps_files else []
+        files = tokenizer.files if tokenizer and self._flags.save and job.rank == 0 else ()
         self._about = Description(
             config.model,
-            tokenizer and tokenizer.vocab_size,
-            tokenizer and config.tokenizer,
-            tokenizer and tokenizer.fingerprint,
+            tokenizer.vocab_size if tokenizer else None,
+            config.tokenizer if tokenizer else None,
+            tokenizer.fingerprint if tokenizer else None,
             {path.name: path.read_bytes() for path in files},
             progress=None,
         )
@@ -160,9 +160,7 @@ class Saver:
         private = private_name(self._root / folder.name_of(iteration))
         try:
             names = folder.listed(self._root) if self._iteration is None else []
-            if later := [
-                name for name in names if folder.RELEASE > name >= folder.name_of(iteration)
-            ]:
+            if later := [name for name in names if folder.iteration_of(name) >= iteration]:
                 console.warn(
                     f"{self._root} already holds {', '.join(later[:5])} from an earlier job. A "
                     "restart will resume from this job's checkpoints, which replace those of the "
@@ -185,9 +183,7 @@ class Saver:
         offered = list(views)
         if any(self._job.exchange("planning a checkpoint", offered != self._offered)):
             offer = [(b.key, b.dtype, b.shape, b.offset, b.size) for b in offered]
-            places = placement.deal(self._job.exchange("dealing a checkpoint", offer))[
-                self._job.rank
-            ]
+            places = self._job.assign("dealing a checkpoint", offer, placement.deal)
             self._offered, self._mine, self._buffers = offered, [offered[n] for n in places], None
         return [views[block] for block in self._mine]
 
@@ -203,7 +199,12 @@ class Saver:
         )
 
     def _commit(
-        self, private: Path, about: Description, started: float, receipts: list[dict[str, Any]]
+        self,
+        private: Path,
+        about: Description,
+        started: float,
+        receipts: list[dict[str, Any]],
+        advance: Callable[[], None],
     ) -> None:
         """Runs in rank 0's writing thread."""
         assert self._claim and about.progress
@@ -222,7 +223,11 @@ class Saver:
         flags = self._flags
         try:
             folder.prune(
-                self._root, iteration, flags.keep_last_checkpoints, flags.save_retain_interval
+                self._root,
+                iteration,
+                flags.keep_last_checkpoints,
+                flags.save_retain_interval,
+                advance,
             )
         except OSError as error:
             console.warn(f"An old checkpoint could not be deleted: {error}.")

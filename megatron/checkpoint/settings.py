@@ -85,7 +85,7 @@ def section_from(section: type[S], values: Mapping[str, Any], path: Path) -> S:
 
 def _function(model: ModelConfig) -> dict[str, Any]:
     """By flag, the values that decide what the model computes. Those not in use are left out."""
-    values = values_of(model) | {
+    values: dict[str, Any] = values_of(model) | {
         "num_query_groups": model.kv_heads,
         "add_qkv_bias": model.add_qkv_bias or model.add_bias_linear,
         "bias_gelu_fusion": model.activation != "gelu",

@@ -102,7 +102,7 @@ class Source:
     progress: Progress | None = None
     optimizer_problem: str | None = None  # why a stored optimizer's state cannot be read
     # Each raises Damaged if its file is not as it was written. Tensors are checked when read.
-    file_checks: list[Callable[[], None]] = field(default_factory=list)
+    file_checks: dict[Path, Callable[[], None]] = field(default_factory=dict)
 
     @property
     def vocab_size(self) -> int:
@@ -134,8 +134,8 @@ class Source:
                 by_key.setdefault(shard.key, []).append(shard)
         with phase("reading a checkpoint", len(by_key), "tensor") as progress:
             for key, alike in by_key.items():
-                for piece, wanted in self._plan(key, alike):
-                    _copy(key, piece, wanted)
+                for piece, views in self._plan(key, alike):
+                    _copy(key, piece, views)
                     progress.advance(0)
                 progress.advance()
 

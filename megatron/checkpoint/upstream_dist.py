@@ -49,7 +49,7 @@ def open_torch_dist(folder: Path) -> Source:
     ends: dict[Path, int] = {}
     for path, start, length in places.values():
         ends[path] = max(ends.get(path, 0), start + length)
-    source.file_checks = [functools.partial(_check_size, *end) for end in ends.items()]
+    source.file_checks = {path: functools.partial(_check_size, path, ends[path]) for path in ends}
     return source
 
 

@@ -20,6 +20,9 @@ from megatron.runtime.atomic import write_text
 from megatron.runtime.job import Job
 from megatron.runtime.progress import Phase
 
+# Takes all ranks' receipts, and a function to call as a sign of life.
+Commit = Callable[[list[dict[str, Any]], Callable[[], None]], None]
+
 
 class Writing:
     def __init__(
@@ -28,7 +31,7 @@ class Writing:
         job: Job,
         blocks: Sequence[Block],
         tensors: Sequence[Tensor],
-        commit: Callable[[list[dict[str, Any]]], None],
+        commit: Commit,
         patience: float,
     ) -> None:
         """Start. `patience` is the seconds without progress after which the save has failed."""
@@ -71,7 +74,7 @@ class Writing:
         self,
         blocks: Sequence[Block],
         tensors: Sequence[Tensor],
-        commit: Callable[[list[dict[str, Any]]], None],
+        commit: Commit,
     ) -> None:
         rank = self._job.rank
         doing = f"could not write {self.folder / f'rank_{rank:05d}.safetensors'}"
@@ -84,7 +87,7 @@ class Writing:
                 doing = "could not commit it"
                 receipts = [receipt, *self._receipts()]
                 if not self._cancelled:
-                    commit(receipts)
+                    commit(receipts, self._advance)
         except Exception as error:
             self._error = f"{doing}: {error or type(error).__name__}"
         finally:

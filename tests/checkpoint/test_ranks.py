@@ -1,0 +1,139 @@
+"""Several ranks: other layouts, and faults that strike only one of them."""
+
+import contextlib
+import resource
+import time
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed import tensor as dtensor
+
+from megatron.checkpoint import Saver, folder, load_state, open_checkpoint
+from megatron.checkpoint.dcp import StorageReader
+from megatron.config.errors import RunError, UsageError
+from megatron.runtime.failure import reported
+from megatron.runtime.job import start_job
+from tests.checkpoint.runs import (
+    SHAPES,
+    assert_same,
+    configured,
+    flip_byte,
+    load,
+    names_in,
+    save,
+    state_at,
+    value_of,
+)
+from tests.ranks import Ranks, run_ranks
+
+
+@contextlib.contextmanager
+def job_of(flags):
+    with start_job(configured(flags).runtime) as job:
+        yield configured(flags, job.world_size), job
+
+
+def save_in_rows(root):
+    with job_of(f"--save {root} --load {root} --async-save") as (config, job):
+        with Saver(config, job) as saver:
+            for iteration in (1, 2):
+                saver.save(state_at(iteration, job.rank, 3, dtype=torch.bfloat16))
+        loaded = load_state(config, job, state_at(0, job.rank, 3, dtype=torch.bfloat16)).state
+        assert_same(loaded, state_at(2, job.rank, 3, dtype=torch.bfloat16))
+        return loaded.rng["default"].tolist()
+
+
+def load_in_columns(root):
+    with job_of(f"--load {root}") as (config, job):
+        loaded = load_state(config, job, state_at(0, job.rank, 2, dim=1)).state
+        assert_same(loaded, state_at(2, job.rank, 2, dim=1))
+
+        mesh = dtensor.init_device_mesh("cpu", (2,))
+        cut = [dtensor.Shard(0)]
+        state = {k: dtensor.zeros(s, device_mesh=mesh, placements=cut) for k, s in SHAPES.items()}
+        dcp.load(state, storage_reader=StorageReader(root))
+        for key, shape in SHAPES.items():
+            assert torch.equal(state[key].full_tensor(), value_of(key, shape, 2).bfloat16().float())
+        return loaded.rng
+
+
+def load_after_damage(root):
+    with job_of(f"--load {root}") as (config, job):
+        loaded = load_state(config, job, state_at(0, job.rank, 3, dtype=torch.bfloat16)).state
+        assert_same(loaded, state_at(1, job.rank, 3, dtype=torch.bfloat16))
+
+
+def test_layouts_streams_and_damage_that_one_rank_sees(tmp_path):
+    assert run_ranks(3, save_in_rows, tmp_path) == [[0, 2], [1, 2], [2, 2]]
+    files = [f"rank_0000{rank}.safetensors" for rank in range(3)]
+    assert names_in(tmp_path / "iter_0000002") == ["manifest.json", *files]
+    tensors = open_checkpoint(tmp_path).tensors
+    assert len(tensors["decoder.final_layernorm.weight"].pieces) == 1
+    assert run_ranks(2, load_in_columns, tmp_path) == [{}, {}]
+
+    last_rows = max(tensors["embedding.word_embeddings.weight"].pieces, key=lambda p: p.offset)
+    flip_byte(last_rows.locate().path, last_rows.locate().start)
+    with Ranks(3, load_after_damage, tmp_path) as ranks:
+        ranks.results()
+        expected = f"rank 2 found: {tmp_path / 'iter_0000002' / files[2]} fails its checksum"
+        assert expected in ranks.output(0)
+
+
+def run_out_of_room(root):
+    messages = []
+    with job_of("") as (_, job):
+        for flags in ("", "--async-save"):
+            for full in range(2):
+                saver = Saver(
+                    configured(f"--save {root} --keep-last-checkpoints 1 {flags}", 2), job
+                )
+                limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+                if job.rank == full:
+                    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+                with pytest.raises(RunError) as caught:
+                    saver.save(state_at(2, job.rank, 2))
+                    saver.wait()
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+                saver.close()
+                messages.append(str(caught.value))
+    return messages
+
+
+def test_a_write_error_on_one_rank_fails_all_and_loses_nothing(tmp_path):
+    save(tmp_path, 1)
+    first, second = run_ranks(2, run_out_of_room, tmp_path)
+    assert first == second
+    for message, rank in zip(first, [0, 1, 0, 1], strict=True):
+        assert f"rank {rank} could not write" in message and "File too large" in message
+    assert names_in(tmp_path) == ["iter_0000001", folder.TRACKER]
+    assert_same(load(tmp_path).state, state_at(1))
+
+
+def fail_in_the_background(root):
+    with reported(), job_of(f"--save {root} --async-save") as (config, job):
+        saver = Saver(config, job)
+        if job.rank == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+        saver.save(state_at(1, job.rank, 2))
+        for step in range(2000):
+            saver.poll()
+            job.exchange(f"step {step}")
+            time.sleep(0.05)
+
+
+def test_a_failed_background_save_ends_the_job_without_waiting_for_the_next(tmp_path):
+    with Ranks(2, fail_in_the_background, tmp_path) as ranks:
+        ranks.wait_for("Iteration 1 was not saved")
+    assert folder.listed(tmp_path) == []
+
+
+def save_to_own_disks(root):
+    with job_of("") as (_, job), pytest.raises(UsageError) as caught:
+        Saver(configured(f"--save {root}/{job.rank} --distributed-timeout-minutes 0.01", 2), job)
+    return str(caught.value)
+
+
+def test_a_folder_that_nodes_do_not_share_is_found_at_the_start(tmp_path):
+    for message in run_ranks(2, save_to_own_disks, tmp_path, nodes=2):
+        assert "is not the same folder on rank 0 and on rank 1" in message
