@@ -21,6 +21,8 @@ os.environ.setdefault("MEGATRON_KERNEL_CACHE", str(ROOT / ".pytest_cache" / "ker
 # Test workers and their ranks already fill the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# torch looks up a name for every connection to a store, which is slow where no resolver answers.
+os.environ.setdefault("RES_OPTIONS", "timeout:1 attempts:1")
 
 
 def pytest_collection_modifyitems(items):

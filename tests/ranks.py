@@ -29,6 +29,8 @@ def free_port():
 
 def _rank_main(function, args, environment, stem):
     os.setsid()
+    # With more ranks than cores, a woken gloo thread would preempt the one whose lock it needs.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ.clear()
     os.environ.update(environment)
     log = os.open(f"{stem}.log", os.O_WRONLY | os.O_APPEND)

@@ -58,6 +58,9 @@ class Trainer:
         self._callbacks, self._saver, self._stopping = callbacks, saver, stopping
         self._tally = Tally(setup.job, setup.mesh, [*_COUNTERS, *Stopping.COUNTERS])
         self._passes = Passes(setup, recipe, replicas, self._tally)
+        # For state that no gradient moves, such as a router's selection bias.
+        modules: list[Any] = [module for chunk in replicas.chunks for module in chunk.modules()]
+        self._after_update = [m.after_update for m in modules if hasattr(m, "after_update")]
         self._feeds: dict[str, Feed] = {}
         self._first_iteration = self._saved_iteration = self._skips_in_a_row = 0
 
@@ -79,7 +82,7 @@ class Trainer:
     def _train(self) -> bool:
         """Returns whether the run reached its end."""
         config, last = self.config, self.config.batches.train_iters
-        with phase("training", total=max(0, last - self.iteration), unit="iteration") as progress:
+        with phase("training", total=last, unit="iteration", done=self.iteration) as progress:
             while self.iteration < last:
                 self.setup.job.begin_step(self.iteration + 1)
                 report = self._step()
@@ -136,6 +139,8 @@ class Trainer:
         else:
             self.optimizer.steps += 1
             self.schedule.advance(size)
+        for after_update in self._after_update:
+            after_update(applied=not skipped)
         self.loss_scale.update(overflowed=bool(skipped))
         self.iteration, self.consumed_samples = iteration, self.consumed_samples + size
         self._stopping.decide(counters, iteration)

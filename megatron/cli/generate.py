@@ -1,0 +1,82 @@
+"""`megatron generate`: sample text from a checkpoint, in one process."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from megatron.checkpoint import Source, open_checkpoint
+from megatron.config.errors import UsageError
+from megatron.config.flags import REQUIRED, Section, flag
+from megatron.config.parsing import Parser
+from megatron.config.tokenizer import TokenizerConfig
+from megatron.model import GPTModel
+from megatron.model.sampling import Sampler, generate
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.placement import weight_shards
+from megatron.parallel.random import materialize
+from megatron.tokenizer import Tokenizer, build_tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateConfig(Section):
+    title = "Generation"
+
+    load: str = flag(REQUIRED, "A Keel, Megatron-LM or Hugging Face checkpoint folder.")
+    prompt: str = flag("", "The text to continue. Unset: start a new document.")
+    max_new_tokens: int = flag(
+        100,
+        "Stop here, if the document has not ended.",
+        aliases=["--tokens-to-generate"],
+        minimum=1,
+    )
+    temperature: float = flag(1.0, "Lower is safer. 0 takes the likeliest token.", minimum=0)
+    top_k: int = flag(0, "Draw among this many likeliest tokens. 0: all.", minimum=0)
+    top_p: float = flag(1.0, "Draw among the likeliest tokens that make up this share.", minimum=0)
+    seed: int = flag(1234, "Seeds the draws.", minimum=0, below=2**63)
+    device: Literal["auto", "cuda", "cpu"] = flag("auto", "auto takes a GPU if there is one.")
+    bf16: bool = flag(False, "Compute in bfloat16, in half the memory.")
+
+    def problems(self) -> Iterator[str]:
+        if not 0 < self.top_p <= 1:
+            yield f"--top-p {self.top_p:g} is a share. Give a value above 0, and at most 1."
+        if self.device == "cuda" and not torch.cuda.is_available():
+            yield "--device cuda was asked for, but torch sees no GPU. Use --device cpu."
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser(
+        "megatron generate",
+        "Sample text. Tokenizer flags are only needed if the checkpoint holds no tokenizer.",
+        [GenerateConfig, TokenizerConfig],
+    )
+    parsed = parser.read(argv).check()
+    config, typed = parsed[GenerateConfig], parsed[TokenizerConfig]
+    source = open_checkpoint(config.load)
+    stored = source.tokenizer if typed == TokenizerConfig() else None
+    tokenizer = build_tokenizer(stored or typed)
+    model = _load_model(source, tokenizer, config)
+
+    prompt = list(tokenizer.tokenize(config.prompt)) or [tokenizer.eod]
+    sampler = Sampler(config.temperature, config.top_k, config.top_p)
+    ids = generate(model, prompt, config.max_new_tokens, sampler, config.seed)
+    new = list(itertools.takewhile(lambda token: token != tokenizer.eod, ids))
+    print(tokenizer.detokenize(prompt + new if config.prompt else new))
+
+
+def _load_model(source: Source, tokenizer: Tokenizer, config: GenerateConfig) -> GPTModel:
+    if source.model is None:
+        raise UsageError(
+            f"{config.load} holds weights but not the model's shape. Start a run from it with "
+            "--pretrained-checkpoint and --save, and generate from what that saves."
+        )
+    on_gpu = config.device != "cpu" and torch.cuda.is_available()
+    mesh = Mesh(device=torch.device("cuda:0" if on_gpu else "cpu"))
+    shape = dataclasses.replace(source.model, mtp_num_layers=0, attention_backend="auto")
+    model = GPTModel(shape, tokenizer.vocab_size, mesh)
+    materialize(model, mesh.device, torch.bfloat16 if config.bf16 else torch.float32, seed=None)
+    source.read_into(weight_shards(model, mesh))
+    return model
