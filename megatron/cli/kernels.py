@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib
-import io
 import os
 import statistics
 import sys
@@ -175,7 +174,7 @@ def clean(argv: Sequence[str]) -> None:
 def bench(argv: Sequence[str]) -> None:
     """Time each kernel against its twin, and what each --no-...-fusion flag costs a step.
 
-    Add your model's training flags to get the cost of a step. It runs in one process, on mock data.
+    Add your model's flags for the cost of a step, which runs in one process and saves nothing.
     """
     parser = _parser(bench, Bench)
     namespace, model = parser.parse_known_args(argv)
@@ -209,8 +208,7 @@ def _step_costs(model: list[str], config: KernelConfig, plan: Bench, device: tor
     common += ["--disable-kernels", *config.disable_kernels] if config.disable_kernels else []
 
     def timed(variant: str, steps: int) -> float:
-        with contextlib.redirect_stdout(io.StringIO()):
-            return step_seconds([*common, *variant.split()], steps)
+        return step_seconds([*common, *variant.split()], steps)
 
     timed("", 1)  # checks the flags, builds and warms up
     matter = [s for s, names in switches.items() if any(native(name, device) for name in names)]

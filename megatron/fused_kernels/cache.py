@@ -8,6 +8,7 @@ FOLDER/keel-v1/KERNEL/PROVIDER-HOST.log                         the last failure
 
 import contextlib
 import errno
+import functools
 import json
 import os
 import shutil
@@ -204,7 +205,7 @@ class Cache:
     def _store(self, write: Callable[[Shelf], T]) -> T | None:
         for shelf in self.shelves:
             try:
-                result = write(shelf)
+                result = _past_stale_handles(functools.partial(write, shelf))
             except OSError as error:
                 self.trouble = self.trouble or error.strerror or str(error)
                 continue
@@ -225,15 +226,19 @@ class Cache:
 
 
 def read_bytes(path: Path) -> bytes:
-    """Opening a file again gets past a network file system's stale handle."""
+    return _past_stale_handles(path.read_bytes)
+
+
+def _past_stale_handles(use: Callable[[], T]) -> T:
+    """On a network file system, opening a path again gets a fresh handle."""
     for _ in range(3):
         try:
-            return path.read_bytes()
+            return use()
         except OSError as error:
             if error.errno != errno.ESTALE:
                 raise
             time.sleep(0.05)
-    return path.read_bytes()
+    return use()
 
 
 def _listing(folder: Path) -> list[Path]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron.config.errors import RunError
+from megatron.runtime.torch_private import current_stream_handle
 
 
 class Library:
@@ -39,7 +40,7 @@ class Library:
             else:
                 raise TypeError(f"{symbol} cannot take a {type(argument).__name__}")
         if self.kind == "cuda":
-            values.append(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+            values.append(ctypes.c_void_p(current_stream_handle()))
         else:
             values.append(ctypes.c_int64(torch.get_num_threads()))
         status = getattr(self._handle, symbol)(*values)

@@ -150,8 +150,7 @@ class _Agreement:
                     f"Rank {number} on {name} and rank 0 differ in their kernels: {difference}. "
                     "Run the same code with the same flags on all nodes."
                 )
-        first = job.rank - job.local_rank
-        self.devices = [Device(**rank[2]) for rank in ranks[first : first + job.local_world_size]]
+        self.devices = [device, *(Device(**rank[2]) for rank in ranks if rank[0] == job.host)]
         self._node: Node | None = None
 
     def settle(

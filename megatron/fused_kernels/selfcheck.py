@@ -184,8 +184,9 @@ class _Watched:
         self._provider, self.used = provider, False
 
     def __getattr__(self, attribute: str) -> Any:
-        self.used = True
-        return getattr(self._provider, attribute)
+        found = getattr(self._provider, attribute)
+        self.used |= callable(found)
+        return found
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         result = self._provider(*arguments, **options)

@@ -65,3 +65,9 @@ def default_group_timeout(timeout: timedelta) -> Iterator[None]:
         yield
     finally:
         module._get_default_timeout = original
+
+
+def current_stream_handle() -> int:
+    """The current `cudaStream_t`. The public way builds a Stream object on every kernel launch."""
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return raw(torch.cuda.current_device()) if raw else torch.cuda.current_stream().cuda_stream

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import re
+import shutil
 import signal
 import time
 
@@ -36,7 +38,7 @@ def slow(scene):
 def test_eight_local_ranks_build_once_and_say_what_they_wait_for(scene, slow):
     with scene.start(world=8, env=slow) as ranks:
         until(
-            lambda: "building kernels" in "".join(map(ranks.output, range(1, 8))),
+            lambda: re.search("building kernels.*0.*1", "".join(map(ranks.output, range(1, 8)))),
             "a waiting rank's message",
         )
         scene.gate.touch()
@@ -144,8 +146,7 @@ def test_stale_batons_are_taken_over_whatever_the_clocks_say(scene):
         (None, "an unknown owner", 0),
     ]
     for content, reason, file_time in cases:
-        scene.command("clean")
-        path.parent.mkdir()
+        shutil.rmtree(entry)
         path.mkdir() if content is None else path.write_text(content)
         os.utime(path, (file_time, file_time))
         at_once = reason.startswith("the")
@@ -233,4 +234,4 @@ def test_peers_name_a_local_rank_0_that_died_while_building(scene, slow):
         killed = time.monotonic()
         assert ranks.wait() == [1, 1, -signal.SIGKILL, 1]
         assert time.monotonic() - killed < 120  # the distributed timeout is twice that
-        assert "rank 2" in ranks.output().lower() and "building kernels" in ranks.output()
+        assert re.search(r"Rank 2 .*died", ranks.output())
