@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -183,7 +183,8 @@ def bench(argv: Sequence[str]) -> None:
         parsed.build(section)
     kernels, device = _kernels(parsed.check()), _device(parsed)
     # The baseline has every fusion on, whatever the flags say, to show what turning it off costs.
-    config = dataclasses.replace(parsed[KernelConfig], **dict.fromkeys(FUSIONS, True))
+    fused: dict[str, Any] = dict.fromkeys(FUSIONS, True)
+    config = dataclasses.replace(parsed[KernelConfig], **fused)
     steps = _step_costs(model, config, parsed[Bench], device) if model else None
 
     rows = [("op", "provider", "ms", "twin's ms", "speed-up")]

@@ -28,7 +28,7 @@ class Baton:
         self.path = path
         self.owner = ""  # who has it, in words, after `take` has returned False
         self.taken_over = ""  # from whom and why, if it was stale
-        self._record = _identity() | {"version": 1, "token": uuid.uuid4().hex}
+        self._record: dict[str, Any] = _identity() | {"version": 1, "token": uuid.uuid4().hex}
         self._seen: tuple[bytes, float] | None = None
         self._tokens: set[str] = set()
         self._released = threading.Event()

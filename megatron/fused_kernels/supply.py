@@ -87,7 +87,8 @@ class Supplier:
             return "the cached entry is damaged: its checksum is wrong"
         others = [entry.fingerprint for entry in self.cache.entries(name)]
         differences = [changes(old, wanted) for old in others if old["kernel"] == wanted["kernel"]]
-        return "changed: " + "; ".join(min(differences, key=len)) if differences else ""
+        differences.sort(key=len)  # the nearest entry
+        return "changed: " + "; ".join(differences[0]) if differences else ""
 
     def _exact(self, name: str, wanted: Fingerprint) -> Iterator[Binary]:
         for shelf in self.cache.shelves:

@@ -20,8 +20,8 @@ def against_twin(run: Callable[[], object], device: torch.device) -> tuple[float
     """
     samples: tuple[list[float], list[float]] = ([], [])
     for _ in range(1 + _ROUNDS):
-        for times, provider in zip(samples, (contextlib.nullcontext, twins_only), strict=True):
-            with provider():
+        for times in samples:
+            with twins_only() if times is samples[1] else contextlib.nullcontext():
                 calls = max(1, round(_ROUND_SECONDS / times[-1])) if times else 1
                 times.append(_seconds(run, calls, device))
     return statistics.median(samples[0][1:]), statistics.median(samples[1][1:])
