@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import importlib.util
 import io
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -31,13 +32,17 @@ from megatron.tokenizer import build_tokenizer
 SEQ_LENGTH = 2048
 
 
+def cpu_seconds():
+    return sum(os.times()[:4])
+
+
 @contextlib.contextmanager
 def timed(name):
-    wall, cpu = time.perf_counter(), time.process_time()
+    wall, cpu = time.perf_counter(), cpu_seconds()
     with phase(name) as progress, contextlib.redirect_stdout(io.StringIO()):
         yield progress
     print(
-        f"  {name:<34}{time.perf_counter() - wall:7.2f} {time.process_time() - cpu:7.2f}",
+        f"  {name:<34}{time.perf_counter() - wall:7.2f} {cpu_seconds() - cpu:7.2f}",
         flush=True,
     )
 
@@ -50,7 +55,7 @@ def indices(count, peer, twin):
     with timed("Keel") as progress:
         documents, starts, served = order.build(lengths, progress)
     if twin:
-        with twins_only(), timed("Keel's twin (CPU: this process)") as progress:
+        with twins_only(), timed("Keel's twin") as progress:
             order.build(lengths, progress)
     if peer is None:
         return

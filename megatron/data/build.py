@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
+
 from megatron.config.data import DataConfig
 from megatron.config.errors import UsageError
 from megatron.data import cache
@@ -16,7 +18,7 @@ from megatron.data.dataset import GPTDataset
 from megatron.data.fim import FillInTheMiddle
 from megatron.data.indexed import IndexedDataset
 from megatron.data.mock import MockDocuments
-from megatron.data.order import Mix, Order
+from megatron.data.order import Mix, Order, sizes_of
 from megatron.data.plan import Documents, Part, plan_parts
 from megatron.data.survey import check_tokenizer, survey
 from megatron.runtime import console
@@ -26,6 +28,7 @@ from megatron.tokenizer import Tokenizer
 
 # Indices with less work than this build in a blink, so they are stored only on request.
 _WORTH_STORING = 300_000
+_OPEN_FILES = 65536
 
 
 def build_datasets(
@@ -54,7 +57,7 @@ def build_datasets(
     def prepare() -> list[dict | None]:
         parts = _with_folders(config, _plan(config, tokenizer, sample_counts, seed))
         _store_indices(config, tokenizer, [part for part in parts if part])
-        return [part and dataclasses.asdict(part) for part in parts]
+        return [dataclasses.asdict(part) if part else None for part in parts]
 
     # Rank 0 goes first, so nodes that share its cache find their indices ready.
     if job.world_size > job.local_world_size:
@@ -125,17 +128,19 @@ def _store_indices(config: DataConfig, tokenizer: Tokenizer, parts: list[Part]) 
         if cache.load(folder, order) is not None:
             building.advance(order.work)
             return False
+        needed, memory = sum(sizes_of(order.layout)), psutil.virtual_memory().total
+        if needed > memory:
+            raise UsageError(
+                f"The index of {order.samples:,} samples of {prefix or 'the data'} takes "
+                f"{needed / 1e9:,.0f} GB to build, and this host has {memory / 1e9:,.0f} GB. "
+                "Shorten the run, or build it on a larger host with `megatron inspect-data`."
+            )
         try:
             if isinstance(order, Mix):
                 arrays = order.build(building)
             else:
                 arrays = order.build(_open(config, tokenizer, prefix).sequence_lengths, building)
             cache.store(folder, order, arrays, building)
-        except MemoryError:
-            raise UsageError(
-                f"The index of {order.samples:,} samples of {prefix or 'the data'} does not fit in "
-                "memory. Check the length of the run, or use fewer --num-dataset-builder-threads."
-            ) from None
         except OSError as error:
             raise UsageError(
                 f"Sample indices cannot be written to {folder}: {error.strerror}. "
@@ -161,6 +166,8 @@ def _on_threads(threads: int, work: Callable[..., bool], tasks: list[tuple]) -> 
 
 def _allow_many_files() -> None:
     """Each mapped file keeps a descriptor, and the usual limit of 1,024 is 340 datasets."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        if 0 < soft < _OPEN_FILES:
+            most = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from megatron.data.indexed import map_file
-from megatron.data.order import Mix, Order
+from megatron.data.order import Mix, Order, sizes_of
 from megatron.runtime.atomic import private_name, sync
 from megatron.runtime.progress import Phase
 
@@ -57,10 +56,11 @@ def load(folder: str | Path, order: Order | Mix) -> list[np.ndarray] | None:
         content = map_file(index_path(folder, order))
     except OSError:
         return None
-    sizes = [math.prod(shape) * np.dtype(kind).itemsize for shape, kind in order.layout]
+    sizes = sizes_of(order.layout)
     if len(content) != sum(size + -size % 8 for size in sizes) + 32:
         return None
-    arrays, position = [], 0
+    arrays: list[np.ndarray] = []
+    position = 0
     for (shape, kind), size in zip(order.layout, sizes, strict=True):
         arrays.append(content[position : position + size].view(kind).reshape(shape))
         position += size + -size % 8

@@ -221,7 +221,7 @@ def _joined_lines(blocks: Iterable[Numbered], config: CorpusConfig) -> Iterator[
 
 
 def _json_values(path: Path, stream: TextIO, text: str, config: CorpusConfig) -> Iterator[Sized]:
-    """The records of JSON that spans lines: the elements of arrays, or objects one after another."""
+    """The records of JSON that spans lines: elements of arrays, or one object after another."""
     position, line, in_array, after_value = 0, 1, False, False
 
     def fill() -> bool:

@@ -53,9 +53,9 @@ class Windows:
         stream, starts, served = self.index
         place, offset = starts[served[item]].tolist()
         window, filled = np.empty(self.member.order.seq_length + 1, np.int64), 0
-        ends = []
+        ends: list[int] = []
         while filled < len(window):
-            tokens = documents.get(stream[place + len(ends)], offset, len(window) - filled)
+            tokens = documents.get(stream.item(place + len(ends)), offset, len(window) - filled)
             window[filled : filled + len(tokens)] = tokens
             filled, offset = filled + len(tokens), 0
             ends.append(filled)

@@ -26,7 +26,7 @@ def shuffle(items: np.ndarray, random: np.random.RandomState, progress: Phase) -
         for high in range(len(items) - 1, 0, -_STEP):
             native.shuffle(items, state, high, max(high - _STEP, 0))
             progress.advance(0)
-        random.set_state((former[0], state[:-1], int(state[-1]), *former[3:]))
+        random.set_state((former[0], state[:-1], int(state[-1]), former[3], former[4]))
     elif len(items) < _SLOW_SHUFFLE:
         random.shuffle(items)
     else:

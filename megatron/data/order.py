@@ -3,6 +3,7 @@
 Each kind of order is a few numbers, from which its arrays follow.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,11 +11,16 @@ import numpy as np
 from megatron.data import index_ops
 from megatron.runtime.progress import Phase
 
-Layout = list[tuple[tuple[int, ...], type]]  # the shape and type of each array
+Layout = list[tuple[tuple[int, ...], np.dtype]]  # the shape and type of each array
 
 
-def _counter(most: int) -> type:
-    return np.int32 if most < 2**31 else np.int64
+def _counter(most: int) -> np.dtype:
+    return np.dtype(np.int32 if most < 2**31 else np.int64)
+
+
+def sizes_of(layout: Layout) -> list[int]:
+    """The bytes of each array."""
+    return [math.prod(shape) * dtype.itemsize for shape, dtype in layout]
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Order:
         """Documents in stream order; each sample's (place, offset) in it; the samples' order."""
         places = self.epochs * (self.stop - self.first)
         return [
-            ((places,), np.int32),
+            ((places,), np.dtype(np.int32)),
             ((self.samples, 2), _counter(places)),
             ((self.samples,), _counter(self.samples)),
         ]

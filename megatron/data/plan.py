@@ -47,7 +47,8 @@ class Part:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Part":
         members = [Member(**m | {"order": Order(**m["order"])}) for m in fields["members"]]
-        return cls(**fields | {"members": members, "mix": fields["mix"] and Mix(**fields["mix"])})
+        mix = fields["mix"] and Mix(**fields["mix"])
+        return cls(fields["name"], fields["wanted"], members, mix, fields["folder"])
 
     def describe(self, most: int | None = None) -> list[str]:
         """How often each dataset is seen; with `most`, only that many of the heaviest."""
@@ -81,7 +82,7 @@ def plan_parts(
     prefixes = dict.fromkeys(prefix for blend in blends if blend for prefix in blend.prefixes)
     single_epochs: list[dict[str | None, Member]] = [{} for _ in blends]
     listed = [set(blend.prefixes) if blend else set() for blend in blends]
-    problems = []
+    problems: list[str] = []
     with phase("reading datasets", len(prefixes), "dataset") as reading:
         for prefix in prefixes:
             try:
@@ -104,7 +105,9 @@ def plan_parts(
         more = [f"... and {len(problems) - 10:,} more."] if problems[10:] else []
         raise UsageError(*problems[:10], *more)
     return [
-        blend and _plan_part(config, name, wanted, blend, [known[p] for p in blend.prefixes])
+        _plan_part(config, name, wanted, blend, [known[p] for p in blend.prefixes])
+        if blend
+        else None
         for name, wanted, blend, known in zip(
             PART_NAMES, sample_counts, blends, single_epochs, strict=True
         )

@@ -198,7 +198,7 @@ def _in_order(
     """Hand chunks to whichever worker is free, and yield the results in the chunks' order."""
     idle, sent, yielded = list(workers), 0, 0
     busy: dict[Worker, tuple[int, _Place, float]] = {}
-    results = {}
+    results: dict[int, tuple[_Place, tuple[list[bytes], list[str]]]] = {}
     unreadable: UsageError | None = None
 
     def following() -> tuple[_Place, Chunk] | None:

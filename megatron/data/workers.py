@@ -1,6 +1,7 @@
 """Forked worker processes that cannot hang their parent, and never outlive it."""
 
 import contextlib
+import gc
 import multiprocessing.connection
 import multiprocessing.util
 import os
@@ -16,7 +17,8 @@ from typing import Any, NoReturn
 
 from megatron.config.errors import KeelError, RunError
 
-Receive, Send = Callable[[], Any], Callable[[Any], None]
+Receive = Callable[[], Any]
+Send = Callable[[Any], None]
 
 # A launcher, a scheduler or Ctrl-C signals the whole process group. What happens then is the
 # parent's decision: it may need more data to finish its step and save.
@@ -108,6 +110,7 @@ def _run_child(
         os._exit(1)
 
     try:
+        gc.freeze()  # collecting the parent's garbage here could call into CUDA
         channel.settimeout(None)  # the parent may rightly be busy for hours
         threading.Thread(target=follow_parent, daemon=True).start()
         serve(lambda: _receive(channel), lambda result: _send(channel, result))

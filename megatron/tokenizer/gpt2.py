@@ -13,8 +13,8 @@ from megatron.config.errors import UsageError
 from megatron.tokenizer.base import Tokenizer
 
 _EOD = "<|endoftext|>"
-# GPT-2's pattern. All that needs no look-ahead is in one group, which tiktoken then matches with one
-# automaton instead of backtracking. That doubles its speed.
+# GPT-2's pattern. All that needs no look-ahead is in one group, which tiktoken then matches with
+# one automaton instead of backtracking. That doubles its speed.
 _WORDS = r"(?:'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+$)|\s+(?!\S)|\s"
 # The files spell a byte as itself if it prints in Latin-1, and the others as U+0100 onwards.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]

@@ -63,7 +63,7 @@ class SentencePieceTokenizer(Tokenizer):
     def tokenize_fragment(self, text: str) -> list[int]:
         if not self._specials:
             return self._model.encode(text)
-        ids = []
+        ids: list[int] = []
         for place, part in enumerate(self._at_specials.split(text)):
             ids += [self._specials[part]] if place % 2 else self._model.encode(part)
         return ids

@@ -15,6 +15,7 @@ from megatron.config.tokenizer import TokenizerConfig
 from megatron.data import check_data_plan, describe_data, index_ops
 from megatron.runtime.job import start_job
 from megatron.tokenizer import build_tokenizer
+from tests import jobs
 from tests.data.corpora import (
     NULL,
     command,
@@ -89,6 +90,11 @@ def test_a_plan_that_cannot_feed_the_ranks_is_refused_with_numbers(pair):
     check_data_plan(cyclic, datasets, counts, 2, 2)
     with pytest.raises(UsageError, match=r"validation data has 7 samples.* 2 x 4 data-parallel"):
         check_data_plan(cyclic, [range(9), range(7), None], (64, 8, 8), 2, 4)
+
+
+def test_an_index_larger_than_memory_is_refused(pair):
+    with pytest.raises(UsageError, match="GB to build"):
+        datasets_of(pair[:1], (10**14, 0, 0))
 
 
 def test_a_dry_run_counts_epochs_and_writes_nothing(tmp_path):
@@ -199,6 +205,18 @@ def test_two_nodes_with_their_own_copies_agree(pair, tmp_path):
         assert [ranks.output(rank).count("builds") for rank in range(4)] == [2, 0, 2, 0]
     write_dataset(pair[1], [[*document[:-1], 0] for document in random_documents(40, ord("b"))])
     assert datasets_of(["1", pair[0], "2", pair[1]])[0].fingerprint != alone.fingerprint
+
+
+def test_a_cold_blend_trains_alike_under_tensor_and_pipeline_parallelism(pair, tmp_path):
+    data = f"--data-path 2 {pair[0]} 1 {pair[1]} --vocab-size 1000 --train-iters 2 --num-layers 2"
+    commands = [
+        jobs.flags(data, f"--{axis}-model-parallel-size 2 --num-workers 1 --fused-kernels off")
+        for axis in ("tensor", "pipeline")
+    ]
+    cold = [[*words, "--data-cache-path", f"{tmp_path}/{i}"] for i, words in enumerate(commands)]
+    alone = jobs.run(jobs.flags(data, "--fused-kernels off")).losses
+    for record in run_ranks(2, jobs.run_each, cold)[-1]:
+        assert record.losses == pytest.approx(alone, rel=1e-5)
 
 
 def _wait_for_a_slow_index(prefix):
