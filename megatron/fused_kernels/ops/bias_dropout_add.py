@@ -25,13 +25,13 @@ def bias_dropout_add(x: Tensor, bias: Tensor | None, residual: Tensor | None, p:
         and fits(bias, x, x.shape[-1:])
         and fits(residual, x, x.shape)
     ):
-        return _Native.apply(x, bias, residual, draw_seed(p, x.device), p)
+        return _BiasDropoutAdd.apply(x, bias, residual, draw_seed(p, x.device), p)
     x = x if bias is None else x + bias
     x = F.dropout(x, p) if p else x
     return x if residual is None else residual + x
 
 
-class _Native(torch.autograd.Function):
+class _BiasDropoutAdd(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,

@@ -42,7 +42,9 @@ def masked_softmax(
         and any(fits(first_visible, scores, (samples, sq), torch.int64) for samples in (b, 1))
     ):
         seed = draw_seed(dropout, scores.device)
-        return _Native.apply(scores, mask, dense(first_visible), seed, scale, causal, dropout)
+        return _MaskedSoftmax.apply(
+            scores, mask, dense(first_visible), seed, scale, causal, dropout
+        )
     probs = try_apex(_NAME, scores, scale, mask, causal) if first_visible is None else None
     if probs is None:
         probs = _twin(scores, scale, mask, causal, first_visible)
@@ -72,7 +74,7 @@ def _sizes(scores: Tensor, causal: bool, first_visible: Tensor | None) -> list[i
     return [b * n * sq, n, sq, sk, causal, 0 if shared else sq]
 
 
-class _Native(torch.autograd.Function):
+class _MaskedSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,

@@ -39,7 +39,7 @@ def norm(
     With `zero_centered`, the gain is 1 + weight.
     """
     if takes("norm", x) and fits(weight, x, x.shape[-1:]) and fits(bias, x, x.shape[-1:]):
-        return _Native.apply(x, None, None, weight, bias, None, 0.0, eps, rms, zero_centered)
+        return _Norm.apply(x, None, None, weight, bias, None, 0.0, eps, rms, zero_centered)
     if (
         out := try_apex("norm", x, weight, bias, eps, rms=rms, zero_centered=zero_centered)
     ) is not None:
@@ -75,12 +75,12 @@ def bias_dropout_add_norm(
         and all(fits(vector, x, x.shape[-1:]) for vector in (bias, weight, norm_bias))
     ):
         seed = draw_seed(p, x.device)
-        return _Native.apply(x, bias, residual, weight, norm_bias, seed, p, eps, rms, zero_centered)
+        return _Norm.apply(x, bias, residual, weight, norm_bias, seed, p, eps, rms, zero_centered)
     total = bias_dropout_add(x, bias, residual, p)
     return norm(total, weight, norm_bias, eps, rms=rms, zero_centered=zero_centered), total
 
 
-class _Native(torch.autograd.Function):
+class _Norm(torch.autograd.Function):
     """The fused op, or without a residual the plain norm."""
 
     @staticmethod

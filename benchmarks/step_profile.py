@@ -1,0 +1,48 @@
+"""Where the time of Keel's step goes."""
+
+import collections
+import re
+
+from torch import profiler
+from torch.autograd import DeviceType
+
+from megatron.config import parse_config
+from megatron.training.callbacks import Callback, StepReport
+from megatron.training.launch import train
+from megatron.training.recipe import Recipe
+from megatron.training.trainer import Trainer
+
+WARM_UP_STEPS, STEPS = 2, 2
+# Matched in order against the names of GPU kernels, or on a CPU of ops and autograd functions.
+PARTS = {
+    "attention": r"flash|fmha|sdpa|scaled_dot|aten::bmm|Softmax|Shape, ",
+    "matrix products": r"gemm|nvjet|cutlass|aten::(add)?mm",
+    "norms, dropout and residuals": r"_Norm|DropoutAdd|::(Forward|Backward)\)|add_partials",
+    "activation": r"Activation|Gelu|Swiglu",
+    "rope": r"_Split|_Rotate|rope_kernel",
+    "loss": r"Loss|Shard\)",
+    "copies and fills": r"copy|[mM]em(cpy|set)|aten::cat|CatArray|fill|Fill|zero",
+    "optimizer and all the rest": r"",
+}
+
+
+def shares(argv: list[str], device: str) -> dict[str, float]:
+    """Each part's share of the time that the device was busy."""
+    activity = profiler.ProfilerActivity.CUDA if device == "cuda" else profiler.ProfilerActivity.CPU
+    schedule = profiler.schedule(wait=WARM_UP_STEPS - 1, warmup=1, active=STEPS, repeat=1)
+    length = ["--train-iters", str(WARM_UP_STEPS + STEPS), "--eval-iters", "0"]
+
+    class Advance(Callback):
+        def after_step(self, trainer: Trainer, report: StepReport) -> None:
+            recording.step()
+
+    with profiler.profile(activities=[activity], schedule=schedule) as recording:
+        train(parse_config([*argv, "--mock-data", *length], 1), Recipe(), [Advance()])
+    times: dict[str, float] = collections.defaultdict(float)
+    for event in recording.key_averages():
+        part = next(part for part, pattern in PARTS.items() if re.search(pattern, event.key))
+        if device == "cpu":
+            times[part] += event.self_cpu_time_total
+        elif event.device_type == DeviceType.CUDA and not event.key.startswith("ProfilerStep"):
+            times[part] += event.self_device_time_total
+    return {part: times[part] / sum(times.values()) for part in PARTS if part in times}

@@ -1,0 +1,74 @@
+"""The models that step.py times. All use AdamW with fp32 state, and clip the gradient."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A GPT (LayerNorm, GELU, biases, learned positions, tied output) or a Llama (RMSNorm, SwiGLU,
+    no biases, RoPE, untied output)."""
+
+    llama: bool
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    mlp: int
+    vocabulary: int
+    sequence: int
+    micro_batch: int
+    global_batch: int
+    dropout: float
+
+    @property
+    def head_width(self) -> int:
+        return self.hidden // self.heads
+
+    @property
+    def micro_batches(self) -> int:
+        return self.global_batch // self.micro_batch
+
+    @property
+    def tokens(self) -> int:
+        return self.global_batch * self.sequence
+
+    @property
+    def matrices(self) -> list[tuple[int, int]]:
+        """A layer's weights, as (out, in): QKV, attention's output, and the MLP's two."""
+        h, qkv = self.hidden, (self.heads + 2 * self.kv_heads) * self.head_width
+        return [(qkv, h), (h, h), (self.mlp * (2 if self.llama else 1), h), (h, self.mlp)]
+
+    @property
+    def flops_per_token(self) -> int:
+        """Forward and backward, with causal attention counted as half."""
+        layer = sum(rows * columns for rows, columns in self.matrices) + self.sequence * self.hidden
+        return 6 * (self.layers * layer + self.vocabulary * self.hidden)
+
+    def flags(self, device: str) -> list[str]:
+        text = f"""
+            --num-layers {self.layers} --hidden-size {self.hidden} --ffn-hidden-size {self.mlp}
+            --num-attention-heads {self.heads} --seq-length {self.sequence}
+            --max-position-embeddings {self.sequence} --micro-batch-size {self.micro_batch}
+            --global-batch-size {self.global_batch} --hidden-dropout {self.dropout}
+            --attention-dropout {self.dropout} --tokenizer-type NullTokenizer
+            --vocab-size {self.vocabulary} --lr 1e-4 --clip-grad 1.0 --device {device}
+        """
+        if self.llama:
+            text += f"""
+                --normalization RMSNorm --swiglu --disable-bias-linear
+                --position-embedding-type rope --untie-embeddings-and-output-weights
+                --group-query-attention --num-query-groups {self.kv_heads}
+            """
+        return text.split() + (["--bf16"] if device == "cuda" else [])
+
+
+WORKLOADS = {
+    "gpt2-124m": Workload(False, 12, 768, 12, 12, 3072, 50304, 1024, 32, 256, 0.0),
+    "gpt-345m": Workload(False, 24, 1024, 16, 16, 4096, 50304, 1024, 16, 128, 0.1),
+    "llama-1b": Workload(True, 16, 2048, 32, 8, 8192, 128256, 4096, 4, 32, 0.0),
+    "llama-7b-8l": Workload(True, 8, 4096, 32, 32, 11008, 32000, 4096, 4, 32, 0.0),
+    # For a CPU, in fp32: gpt2-124m and llama-1b at a fraction of their width and length.
+    "gpt-10m": Workload(False, 4, 384, 6, 6, 1536, 8192, 512, 4, 4, 0.1),
+    "llama-15m": Workload(True, 4, 384, 6, 2, 1536, 8192, 512, 4, 4, 0.0),
+}
+DEFAULTS = {"cuda": ["gpt2-124m", "gpt-345m", "llama-1b", "llama-7b-8l"], "cpu": ["gpt-10m"]}
