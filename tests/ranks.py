@@ -17,7 +17,7 @@ from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch", "torch.distributed.checkpoint", "torch.distributed.fsdp", "torch._dynamo", "pytest"]
+    ["torch.distributed.fsdp", "torch._dynamo", "pytest", "megatron.training.launch"]
 )
 
 

@@ -135,7 +135,8 @@ def test_any_command_gives_a_config_or_a_usage_error(extra):
             [2, 1, 2, 1],
         ),
         (
-            "4 --num-layers 14 --mtp-num-layers 1 --pipeline-model-parallel-layout 'Et*2|(tt|)*5t|tmL'",
+            "4 --num-layers 14 --mtp-num-layers 1 "
+            "--pipeline-model-parallel-layout 'Et*2|(tt|)*5t|tmL'",
             [2] * 6 + [1, 1],
         ),
         ("2 --pipeline-model-parallel-layout 'E,((t)*2|)*3,L'", [2, 2, 2, 0]),
