@@ -20,6 +20,7 @@ from megatron.config.model import ModelConfig
 from megatron.config.optimizer import OptimizerConfig, PrecisionConfig, ScheduleConfig
 from megatron.config.parallel import ParallelConfig
 from megatron.config.parsing import Parsed, Parser
+from megatron.config.planning import PlanningConfig
 from megatron.config.runtime import RuntimeConfig
 from megatron.config.tokenizer import TokenizerConfig
 from megatron.config.training import TrainingConfig
@@ -41,6 +42,7 @@ class Config:
     logging: LoggingConfig
     kernels: KernelConfig
     runtime: RuntimeConfig
+    planning: PlanningConfig
     world_size: int
     hints: tuple[ForeignFlag, ...] = ()
     sections: Mapping[type[Section], Any] = field(default_factory=dict, repr=False)
@@ -118,6 +120,9 @@ def config_from(parsed: Parsed, world_size: int | None) -> Config:
     def have(*sections: type[Section]) -> bool:
         return all(section in parsed.sections for section in sections)
 
+    if have(PlanningConfig) and parsed[PlanningConfig].dry_run:
+        launched = None if world_size == 1 else world_size
+        world_size = parsed[PlanningConfig].dry_run_world_size or launched
     if have(ParallelConfig):
         world_size = world_size or _smallest_world(parsed[ParallelConfig])
     if have(ModelConfig, DataConfig):

@@ -1,6 +1,8 @@
 """Flags for watching a run."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from megatron.config.flags import Section, flag
 
@@ -13,13 +15,23 @@ class LoggingConfig(Section):
     log_throughput: bool = flag(False, "Add TFLOP/s per GPU to the line.")
     log_params_norm: bool = flag(False, "Add the norm of the weights.")
     log_num_zeros_in_grad: bool = flag(False, "Add the number of zeros in the gradient.")
+    log_progress: bool = flag(False, "Append starts and saves to progress.txt under --save.")
+    logging_level: int | None = flag(
+        None, "The threshold of Python's logging module, such as 20 for INFO.", minimum=0
+    )
+    timing_log_level: Literal[0, 1, 2] = flag(
+        0, "1 times the parts of an update, and 2 also each micro-batch. Both wait for the GPU."
+    )
+    timing_log_option: Literal["max", "minmax", "all"] = flag(
+        "minmax", "What the timer report shows of the ranks' times."
+    )
     metrics_file: str | None = flag(
-        None, "Append a JSON object per log line and evaluation to this file.", per_node=True
+        None, "Append a JSON object per log line, evaluation and incident here.", per_node=True
     )
     tensorboard_dir: str | None = flag(None, "Write TensorBoard events here.", per_node=True)
     tensorboard_log_interval: int = flag(1, "Updates between TensorBoard points.", minimum=1)
     tensorboard_queue_size: int = flag(1000, "Events held before they are written.", minimum=1)
-    log_timers_to_tensorboard: bool = flag(False, "Also write iteration time and throughput.")
+    log_timers_to_tensorboard: bool = flag(False, "Also write timers and throughput.")
     log_memory_to_tensorboard: bool = flag(False, "Also write memory counters.")
     log_validation_ppl_to_tensorboard: bool = flag(False, "Also write validation perplexity.")
     log_world_size_to_tensorboard: bool = flag(False, "Also write the number of ranks.")
@@ -29,3 +41,42 @@ class LoggingConfig(Section):
         name="--no-log-loss-scale-to-tensorboard",
         aliases=["--disable-log-loss-scale-to-tensorboard"],
     )
+
+    # Scripts often put the date into these, and it differs between nodes.
+    wandb_project: str | None = flag(
+        None,
+        "Log to this Weights & Biases project.",
+        aliases=["--wandb-project-name"],
+        per_node=True,
+    )
+    wandb_exp_name: str | None = flag(
+        None, "The run's name there.", aliases=["--wandb-name"], per_node=True
+    )
+    wandb_entity: str | None = flag(
+        None, "The team that owns the project.", aliases=["--wandb-entity-name"], per_node=True
+    )
+    wandb_save_dir: str | None = flag(
+        None, "W&B's local folder. Unset: under --save, or W&B's own choice.", per_node=True
+    )
+
+    profile: bool = flag(False, "Write a trace of a few updates, with the PyTorch profiler.")
+    profile_step_start: int = flag(10, "The trace starts after this iteration.", minimum=0)
+    profile_step_end: int = flag(12, "The trace ends after this iteration.", minimum=1)
+    profile_ranks: tuple[int, ...] = flag((0,), "The ranks that write a trace.", minimum=0)
+    profile_dir: str | None = flag(
+        None,
+        "The folder for traces. Unset: torch_profile in --tensorboard-dir, or else here.",
+        per_node=True,
+    )
+    use_pytorch_profiler: bool = flag(
+        False, "Use it under Nsight Systems too, where --profile only marks the range to capture."
+    )
+    pytorch_profiler_collect_shapes: bool = flag(False, "Put the shapes of inputs in the trace.")
+    pytorch_profiler_collect_callstack: bool = flag(False, "Put Python's calls in the trace.")
+
+    def problems(self) -> Iterator[str]:
+        if self.profile and self.profile_step_end <= self.profile_step_start:
+            yield (
+                f"--profile-step-end {self.profile_step_end} leaves nothing to profile. Make it "
+                f"larger than --profile-step-start {self.profile_step_start}."
+            )

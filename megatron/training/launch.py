@@ -25,6 +25,7 @@ from megatron.training import briefing
 from megatron.training.assembly import build_replicas, kernels_needed, seed_everything
 from megatron.training.callbacks import Callback
 from megatron.training.log_lines import LogLines, MemoryLine
+from megatron.training.planning.dry_run import dry_run
 from megatron.training.recipe import Recipe, Setup
 from megatron.training.stopping import Stopping
 from megatron.training.tensorboard import tensorboard_callbacks
@@ -66,6 +67,9 @@ def _flags_from_checkpoint(argv: Sequence[str]) -> list[str]:
 
 def train(config: Config, recipe: Recipe, callbacks: Sequence[Callback] = ()) -> None:
     """Like `pretrain`, from a parsed config, and a failure is raised."""
+    if config.planning.dry_run:
+        dry_run(config, recipe)
+        return
     started, signal = time.monotonic(), StopSignal()
     with contextlib.ExitStack() as stack:
         stack.enter_context(_process_settings(config.training))

@@ -1,0 +1,125 @@
+"""A rank's memory and traffic over one update."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from megatron.config import Config
+from megatron.config.planning import GPU
+from megatron.model.stage import Stage, stages_of
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.placement import placement_of
+from megatron.runtime.job import Job
+from megatron.tokenizer import Tokenizer
+from megatron.training.planning import timeline
+from megatron.training.planning.activations import Activations, Shapes
+from megatron.training.planning.ranks import imagined_mesh
+from megatron.training.planning.state import (
+    State,
+    element_bytes,
+    is_fully_sharded,
+    state_of,
+    wire_bytes,
+)
+from megatron.training.planning.traffic import Traffic
+from megatron.training.recipe import Recipe, Setup
+
+# A GPU also holds CUDA's context and NCCL's buffers, and its allocator loses some to fragments.
+_RESERVED_BYTES, _FRAGMENTED = 3 << 30, 0.05
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """For the first rank of one pipeline stage. Sizes are in bytes."""
+
+    rank: int  # in the pipeline
+    stages: Sequence[Stage]
+    state: State
+    activations: int  # saved for backward, at the peak
+    working: int  # gradients of activations, logits and buffers for transfers, at the peak
+    sent: Counter[str]  # per update, by the name of the mesh's field
+
+    @property
+    def peak(self) -> int:
+        return self.state.total + self.activations + self.working
+
+
+def usable_bytes(gpu: GPU) -> int:
+    return max(0, int((gpu.memory_gib * 2**30 - _RESERVED_BYTES) * (1 - _FRAGMENTED)))
+
+
+def micro_batches(config: Config) -> int:
+    return config.batches.final_size // config.batches.round_size
+
+
+def bubble(config: Config, chunks: int) -> float:
+    parallel = config.parallel
+    return timeline.bubble(
+        parallel.pipeline_model_parallel_size,
+        chunks,
+        micro_batches(config),
+        zero_bubble=parallel.pipeline_schedule == "zero-bubble",
+    )
+
+
+class Estimator:
+    def __init__(self, config: Config, mesh: Mesh, vocab_size: int, device_type: str) -> None:
+        self.shapes = Shapes(config, mesh, vocab_size, device_type)
+        self._activations, self._traffic = Activations(self.shapes), Traffic(self.shapes)
+
+    def of_rank(self, rank: int, stages: Sequence[Stage], state: State) -> Estimate:
+        count, sent = micro_batches(self.shapes.config), Counter(state.sent)
+        for stage in stages:
+            for group, size in self._traffic.of_stage(stage).items():
+                sent[group] += count * size
+        return Estimate(rank, stages, state, *self._memory(rank, stages, state), +sent)
+
+    def _memory(self, rank: int, stages: Sequence[Stage], state: State) -> tuple[int, int]:
+        config, mesh = self.shapes.config, self.shapes.mesh
+        ranks, count = mesh.pipeline.size, micro_batches(config)
+        needs = [self._activations.of_stage(stage) for stage in stages]
+        kept = max(
+            sum(held * need.kept for held, need in zip(moment, needs, strict=True))
+            for moment in timeline.in_flight(rank, ranks, len(stages), count)
+        )
+        working = max(need.passing for need in needs)
+        if ranks > 1:
+            working += 2 * self.shapes.unit * self.shapes.residual  # on their way in and out
+        if ranks > 1 and config.parallel.pipeline_schedule == "zero-bubble":
+            owed = max(need.owed for need in needs)
+            held = sum(next(iter(timeline.in_flight(rank, ranks, len(stages), count))))
+            kept += owed * min(rank, count * len(stages) - held)
+            working = max(working, working / 2 + owed - max(need.kept for need in needs))
+
+        size, wire, after = element_bytes(config), wire_bytes(config), 0
+        if is_fully_sharded(mesh):
+            # A layer, the next one and its landing buffer; then its gradient, also as it is sent.
+            working += state.largest_layer * (3 * size + wire) + state.outside_layers * 2 * size
+            after = state.outside_layers * (size + max(wire, 4)) + state.largest_layer * wire
+        elif wire < 4 and mesh.replicas.size > 1:
+            after = state.gradients // 2
+        if config.optimizer.optimizer == "sgd" or config.kernels.turned_off_by("adam"):
+            after = max(after, 0 if state.host else 4 * state.largest_portion)
+        return (int(kept), int(working)) if kept + working >= after else (0, after)
+
+
+def estimate_job(
+    config: Config, recipe: Recipe, tokenizer: Tokenizer, device_type: str
+) -> tuple[list[Estimate], dict[str, tuple[tuple[int, ...], bool]]]:
+    """An estimate per pipeline rank; and each parameter's shape, and whether it is an expert's."""
+    estimator = Estimator(config, imagined_mesh(config), tokenizer.vocab_size, device_type)
+    estimates, parameters = [], {}
+    for rank in range(config.parallel.pipeline_model_parallel_size):
+        mesh = imagined_mesh(config, rank)
+        setup = Setup(config, Job(world_size=config.world_size), mesh, tokenizer)
+        stages = stages_of(config.model, mesh)
+        with torch.device("meta"):  # for a fork's plain modules
+            chunks = [recipe.model(setup, stage) for stage in stages]
+        estimates.append(estimator.of_rank(rank, stages, state_of(chunks, config, mesh)))
+        for chunk in chunks:
+            for name, weight in chunk.named_parameters():
+                placement = placement_of(weight, mesh)
+                parameters[name] = placement.shape, placement.expert
+    return estimates, parameters

@@ -1,0 +1,48 @@
+"""A rank's place in a job that is not running: groups with sizes, but no processes."""
+
+import functools
+import math
+
+from megatron.config import Config
+from megatron.parallel.mesh import Mesh, axis_sizes
+from megatron.runtime.comm import Group
+
+
+def imagined_mesh(config: Config, pipeline_rank: int = 0) -> Mesh:
+    """The mesh of the first rank of a pipeline stage. Each group is named after its field."""
+    parallel = config.parallel
+    dense = axis_sizes(parallel, config.world_size)
+    stages = _along("pipeline", dense, "pipeline").ranks
+    groups = {
+        "tensor": _along("tensor", dense, "tensor"),
+        "context": _along("context", dense, "context"),
+        "data": _along("data", dense, "data"),
+        "replicas": _along("replicas", dense, "context", "data"),
+        "pipeline": Group("pipeline", stages, pipeline_rank),
+        "embedding": Group("embedding", tuple(sorted({stages[0], stages[-1]}))),
+        "kv_head": _group("kv_head", ((max(1, dense["tensor"] // config.model.kv_heads), 1),)),
+    }
+    if config.model.num_experts:
+        sparse = axis_sizes(parallel, config.world_size, experts=True)
+        groups |= {
+            "expert": _along("expert", sparse, "expert"),
+            "expert_tensor": _along("expert_tensor", sparse, "tensor"),
+            "expert_replicas": _along("expert_replicas", sparse, "data"),
+            "sequence": _along("sequence", dense, "tensor", "context"),
+        }
+    return Mesh(parallel, **groups)  # type: ignore[arg-type]
+
+
+def _along(name: str, sizes: dict[str, int], *axes: str) -> Group:
+    counts = list(sizes.values())
+    steps = ((counts[i], math.prod(counts[:i])) for i, axis in enumerate(sizes) if axis in axes)
+    return _group(name, tuple(steps))
+
+
+@functools.lru_cache(maxsize=1024)
+def _group(name: str, steps: tuple[tuple[int, int], ...]) -> Group:
+    """Rank 0's group, from the size and stride of each of its axes."""
+    ranks = [0]
+    for size, stride in steps:
+        ranks = [rank + place * stride for place in range(size) for rank in ranks]
+    return Group(name, tuple(ranks))

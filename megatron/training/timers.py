@@ -1,0 +1,118 @@
+"""Named stopwatches with Megatron-LM's interface, and their report."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from megatron.runtime import console
+
+_FINEST = 2
+
+
+class Timer:
+    """Use it as a context manager, or call `start` and `stop`. Uses may nest.
+
+    `barrier` is accepted and has no effect: a timer never makes ranks wait for each other.
+    """
+
+    def __init__(self, *, enabled: bool) -> None:
+        self._enabled, self._depth = enabled, 0
+        self._since = self._seconds = self._total = 0.0
+
+    def start(self, barrier: bool = False) -> None:
+        if self._enabled:
+            if not self._depth:
+                self._since = _now()
+            self._depth += 1
+
+    def stop(self, barrier: bool = False) -> None:
+        if self._depth == 1:
+            self._catch_up()
+        self._depth = max(0, self._depth - 1)
+
+    def elapsed(self, reset: bool = True, barrier: bool = False) -> float:
+        """Seconds since the last reset."""
+        self._catch_up()
+        seconds = self._seconds
+        if reset:
+            self._seconds = 0.0
+        return seconds
+
+    def reset(self) -> None:
+        self.elapsed()
+
+    def active_time(self) -> float:
+        """Seconds in all, whatever was reset."""
+        self._catch_up()
+        return self._total
+
+    def __enter__(self) -> None:
+        self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _catch_up(self) -> None:
+        if self._depth:
+            now = _now()
+            self._seconds += now - self._since
+            self._total += now - self._since
+            self._since = now
+
+
+class Timers:
+    """`timers(name, log_level)` measures only if `level` is at least that. Unset, it is 2."""
+
+    def __init__(self, level: int = 0) -> None:
+        self.level = level
+        self._timers: dict[str, Timer] = {}
+
+    def __call__(self, name: str, log_level: int | None = None) -> Timer:
+        if name not in self._timers:
+            needed = _FINEST if log_level is None else log_level
+            self._timers[name] = Timer(enabled=self.level >= needed)
+        return self._timers[name]
+
+    def read(self, names: Sequence[str] | None = None, *, reset: bool = True) -> dict[str, float]:
+        """The seconds of each timer that has run."""
+        wanted = [name for name in self._timers if names is None or name in names]
+        return {name: seconds for name in wanted if (seconds := self._timers[name].elapsed(reset))}
+
+    def log(
+        self,
+        names: Sequence[str],
+        rank: int | None = None,
+        normalizer: float = 1.0,
+        reset: bool = True,
+        barrier: bool = False,
+    ) -> None:
+        """Print rank 0's own times. It needs no other rank, so it is safe anywhere."""
+        if times := self.read(names, reset=reset):
+            lines = (_line(name, f"{1000 * x / normalizer:.2f}") for name, x in times.items())
+            console.say("\n".join(["time on rank 0 (ms):", *lines]))
+
+
+def describe_times(times: Mapping[str, Mapping[int, float]], option: str) -> str:
+    """Megatron-LM's report, from each timer's seconds by rank."""
+    lines = [{"max": "max time", "minmax": "(min, max) time", "all": "times"}[option]]
+    lines[0] += " across ranks (ms):"
+    for name, by_rank in times.items():
+        least, most = 1000 * min(by_rank.values()), 1000 * max(by_rank.values())
+        if option == "all":
+            lines.append(f"  {name}:")
+            lines += [f"     rank {rank:2d}: {1000 * x:.2f}" for rank, x in by_rank.items()]
+        else:
+            shown = f"{most:.2f}" if option == "max" else f"({least:.2f}, {most:.2f})"
+            lines.append(_line(name, shown))
+    return "\n".join(lines)
+
+
+def _line(name: str, value: str) -> str:
+    return f"    {name + ' ':.<48}: {value}"
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
