@@ -1,21 +1,158 @@
-"""Flags of Megatron-LM and its forks that Keel knows but does not act on.
+"""Reading command lines that were written for Megatron-LM or one of its forks.
 
-A hint cannot change results: it is accepted, and listed at start-up with the reason. A refused flag
-would change them, so it stops the job. A name followed by `=` takes values.
+A flag that Keel does not declare is another spelling of one that it does, or a hint, which cannot
+change results and is listed at start-up, or it is refused by name.
 """
 
-from collections.abc import Iterator
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
+
+from megatron.config.flags import flags_of
+from megatron.config.foreign import HINTS, REFUSED, SPELLINGS
+from megatron.config.parsing import Parsed, Parser
+
+_FSDP_SPELLINGS = {"--use-megatron-fsdp", "--use-custom-fsdp"}
 
 
 @dataclass(frozen=True)
 class ForeignFlag:
+    """One entry of the tables. With `values`, it applies only when one of them is typed."""
+
     name: str
+    kind: Literal["spelling", "hint", "refused"]
+    reason: str  # for a spelling, the flags that it stands for
     takes_values: bool
-    reason: str
-    refused: bool
+    values: tuple[str, ...] = ()
+    typed: tuple[str, ...] = ()  # in a config's hints, the values that were given
+
+    @property
+    def refused(self) -> bool:
+        return self.kind == "refused"
 
 
+@functools.cache
+def foreign_flags() -> tuple[ForeignFlag, ...]:
+    def entry(word: str, kind: Literal["spelling", "hint", "refused"], reason: str) -> ForeignFlag:
+        name, equals, values = word.partition("=")
+        takes_values = bool(equals) or name.endswith("*")
+        return ForeignFlag(name, kind, reason, takes_values, tuple(filter(None, values.split("|"))))
+
+    return (
+        *(entry(word, "spelling", meaning) for word, meaning in SPELLINGS.items()),
+        *(entry(w, "hint", reason) for reason, words in HINTS.items() for w in words.split()),
+        *(entry(w, "refused", reason) for reason, words in REFUSED.items() for w in words.split()),
+    )
+
+
+def look_up(name: str, value: str | None = None) -> ForeignFlag | None:
+    """The entry for this value of a flag, or else for the flag, or else for its family."""
+    exact = [known for known in foreign_flags() if known.name == name]
+    families = [k for k in foreign_flags() if k.name[-1] == "*" and name.startswith(k.name[:-1])]
+    matches = [
+        *(known for known in exact if value and any(_equal(value, v) for v in known.values)),
+        *(known for known in exact if not known.values),
+        *families,
+    ]
+    return matches[0] if matches else None
+
+
+def _equal(typed: str, listed: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return float(typed) == float(listed)
+    return typed.lower() == listed.lower()
+
+
+def _grouped(argv: Sequence[str]) -> Iterator[list[str]]:
+    """Each flag with the words that follow it."""
+    group: list[str] = []
+    for word in argv:
+        if word.startswith("--") and group:
+            yield group
+            group = []
+        group.append(word)
+    if group:
+        yield group
+
+
+class CompatParser(Parser):
+    """A parser that also takes the flags in `foreign`. Its own declarations always win."""
+
+    def read(self, argv: Sequence[str]) -> Parsed:
+        self._met: list[ForeignFlag] = []
+        groups = [kept for group in _grouped(argv) for kept in self._translated(group)]
+        parsed = super().read([word for group in self._with_one_sharding(groups) for word in group])
+        refusals = (
+            f"{known.name} changes results in a way that Keel does not implement. {known.reason}."
+            for known in self._met
+            if known.kind == "refused"
+        )
+        parsed.problems[:0] = dict.fromkeys(refusals)
+        hints = {known.name: known for known in self._met if known.kind == "hint"}
+        parsed.hints = sorted(hints.values(), key=lambda hint: list(HINTS).index(hint.reason))
+        return parsed
+
+    @functools.cached_property
+    def _choices(self) -> dict[str, list[str]]:
+        return {
+            name: [str(choice).lower() for choice in declared.choices or ()]
+            for section in self.sections
+            for declared in flags_of(section)
+            for name in declared.names
+        }
+
+    def _translated(self, group: list[str]) -> Iterator[list[str]]:
+        name, equals, first = group[0].partition("=")
+        values = [first, *group[1:]] if equals else group[1:]
+        if name in self._choices:
+            yield from self._declared(group, name, values)
+        elif (known := look_up(name, values[0] if len(values) == 1 else None)) is None:
+            yield group
+        elif values and not known.takes_values:
+            self.error(f"{name} takes no value, but {values[0]!r} follows it")
+        elif known.kind == "spelling":
+            meaning = [
+                w for word in known.reason.split() for w in (values if word == "{}" else [word])
+            ]
+            self._met.append(known)
+            for spelled in _grouped(meaning):
+                yield from self._translated(spelled)
+        else:
+            shown = f"{name} {values[0]}" if known.values else name
+            self._met.append(dataclasses.replace(known, name=shown, typed=tuple(values)))
+
+    def _declared(self, group: list[str], name: str, values: list[str]) -> Iterator[list[str]]:
+        """Keel has the flag, but perhaps not these values."""
+        choices, kept = self._choices[name], []
+        for value in values:
+            known = look_up(name, value) if choices and value.lower() not in choices else None
+            if known is None or not known.values:
+                kept.append(value)
+            elif known.kind == "spelling":
+                yield from _grouped(known.reason.split())
+            else:
+                self._met.append(dataclasses.replace(known, name=f"{name} {value}"))
+        if kept == values:
+            yield group
+        elif kept:
+            yield [name, *kept]
+
+    def _with_one_sharding(self, groups: list[list[str]]) -> list[list[str]]:
+        """Megatron-LM's own FSDP has stages, and runs on top of the distributed optimizer."""
+        if not any(known.name in _FSDP_SPELLINGS for known in self._met):
+            return groups
+        typed = [k.typed for k in self._met if k.name == "--data-parallel-sharding-strategy"]
+        if not typed or typed[-1] == ("optim_grads_params",):
+            implied = ("--use-distributed-optimizer", "--overlap-param-gather")
+            return [group for group in groups if group[0] not in implied]
+        instead = [] if typed[-1] == ("no_shard",) else [["--use-distributed-optimizer"]]
+        return [group for group in groups if group != ["--use-torch-fsdp2"]] + instead
+
+
+# BRIDGE: until command.py uses CompatParser.
 _HINTS = {
     "Keel has one implementation, on plain PyTorch": """
         --use-mcore-models --use-legacy-models --transformer-impl= --enable-experimental
@@ -55,11 +192,9 @@ _REFUSED = {
 }
 
 
-def _flags() -> Iterator[ForeignFlag]:
-    for table in (_HINTS, _REFUSED):
-        for reason, words in table.items():
-            for word in words.split():
-                yield ForeignFlag(word.rstrip("="), word.endswith("="), reason, table is _REFUSED)
-
-
-FOREIGN_FLAGS = tuple(_flags())
+FOREIGN_FLAGS = tuple(
+    ForeignFlag(w.rstrip("="), "hint" if t is _HINTS else "refused", r, w.endswith("="))
+    for t in (_HINTS, _REFUSED)
+    for r, words in t.items()
+    for w in words.split()
+)

@@ -56,6 +56,7 @@ class Parsed:
         self.namespace = namespace
         self.problems = problems
         self.sections: dict[type[Section], Any] = {}
+        self.hints: list[Any] = []  # the flags that a `CompatParser` accepted without effect
 
     def __getitem__(self, section: type[S]) -> S:
         return self.sections[section]
