@@ -2,7 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +30,7 @@ class Pipeline:
     shape: tuple[int, ...]
     dtype: torch.dtype
     forward: Callable[[int, int, Tensor | None], tuple[Tensor | None, Tensor | None]]
+    timed: Callable[[str], AbstractContextManager[object]] = nullcontext
 
     def run(self, schedule: Schedule) -> None:
         _Run(self, schedule).all()
@@ -72,7 +75,8 @@ class _Run:
         if work not in self.inbox:
             return None
         tensor, transfer = self.inbox.pop(work)
-        transfer.wait()
+        with self.pipeline.timed(f"{work.kind}-recv"):
+            transfer.wait()
         return tensor
 
     def forward(self, work: Compute) -> None:
@@ -90,22 +94,24 @@ class _Run:
         key = work.stage, work.micro_batch
         x, output, loss = self.graphs.pop(key)
         roots = [(output, self.received(work)), (loss, None)]
-        live = [(root, grad) for root, grad in roots if root is not None and root.requires_grad]
+        live: dict[Tensor, Any] = {
+            root: grad for root, grad in roots if root is not None and root.requires_grad
+        }
         if work.micro_batch == self.schedule.micro_batches - 1:
             self.pipeline.replicas.before_last_backward(work.stage // self.group.size)
-        with putting_off(
-            self.put_off.setdefault(key, []) if self.schedule.splits_backward else None
-        ):
-            torch.autograd.backward([root for root, _ in live], [grad for _, grad in live])  # type: ignore[misc]
+        queue = self.put_off.setdefault(key, []) if self.schedule.splits_backward else None
+        with putting_off(queue), self.pipeline.timed("backward-compute"):
+            torch.autograd.backward(list(live), list(live.values()))
         if x is not None:
             self.outbox[work] = torch.zeros_like(x) if x.grad is None else x.grad
         if not self.schedule.splits_backward:
             self.weights(work)
 
     def weights(self, work: Compute) -> None:
-        with torch.no_grad():
-            for addition in self.put_off.pop((work.stage, work.micro_batch), ()):
-                addition()
+        if additions := self.put_off.pop((work.stage, work.micro_batch), None):
+            with torch.no_grad(), self.pipeline.timed("backward-compute"):
+                for addition in additions:
+                    addition()
         if work.micro_batch == self.schedule.micro_batches - 1:
             self.pipeline.replicas.after_last_backward(work.stage // self.group.size)
 
