@@ -83,6 +83,9 @@ class ExpertConfig(Section):
     moe_token_drop_policy: Literal["probs", "position"] = flag(
         "probs", "A full expert keeps the tokens with the highest weights, or the earliest."
     )
+    moe_per_layer_logging: bool = flag(
+        False, "Also log each MoE layer's router losses, and print its load per expert."
+    )
 
     def has_experts(self, layer: int) -> bool:
         """Whether this layer is an MoE layer. Layers past the list follow its last entry."""

@@ -2,6 +2,7 @@
 
 from megatron.model.attention import SelfAttention
 from megatron.model.decoder import Branches
+from megatron.model.experts import MixtureOfExperts
 from megatron.model.gpt import GPTModel
 from megatron.model.mlp import MLP
 from megatron.model.sequence import Sequences
@@ -12,6 +13,7 @@ __all__ = [
     "MLP",
     "Branches",
     "GPTModel",
+    "MixtureOfExperts",
     "SelfAttention",
     "Sequences",
     "Stage",

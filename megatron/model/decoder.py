@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from megatron.config.model import ModelConfig
 from megatron.fused_kernels import ops
 from megatron.model.attention import SelfAttention
+from megatron.model.experts import MixtureOfExperts
 from megatron.model.latent_attention import LatentAttention
 from megatron.model.mlp import MLP
 from megatron.model.norm import Norm
@@ -27,7 +28,7 @@ def attention_from_flags(config: ModelConfig, mesh: Mesh, layer: int) -> nn.Modu
 
 
 def mlp_from_flags(config: ModelConfig, mesh: Mesh, layer: int) -> nn.Module:
-    return MLP(config, mesh, layer)
+    return (MixtureOfExperts if config.has_experts(layer) else MLP)(config, mesh, layer)
 
 
 @dataclass(frozen=True)

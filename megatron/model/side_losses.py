@@ -28,6 +28,11 @@ def collecting() -> Iterator[SideResults]:
         _current.reset(token)
 
 
+def is_collecting() -> bool:
+    """Whether this is the trainer's forward pass, and not its recomputation."""
+    return _current.get() is not None
+
+
 def add_loss(loss: Tensor) -> None:
     """Add a scalar to this micro-batch's loss, outside `lm loss`.
 

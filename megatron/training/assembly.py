@@ -21,6 +21,7 @@ def kernels_needed(config: Config) -> list[str]:
         "bias_gelu": model.activation != "gelu_tanh",
         "swiglu": model.activation != "swiglu",
         "adam": config.optimizer.optimizer == "sgd",
+        "moe_permute": not model.num_experts,
     }
     return [name for name in registered() if not unused.get(name)]
 

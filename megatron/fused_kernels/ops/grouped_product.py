@@ -1,0 +1,38 @@
+"""One matrix product for all experts. `ends` [x] int32 says where each expert's rows end.
+
+Rows after the last end are never read, and their results hold anything.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor, *, transposed: bool) -> Tensor:
+    """Rows [n, i] times their expert's matrix [x, i, o], which if `transposed` is [x, o, i]."""
+    if not len(rows):
+        return rows.new_empty(0, matrices.shape[1 if transposed else 2])
+    matrices = _aligned(matrices)
+    return F.grouped_mm(_aligned(rows), matrices.mT if transposed else matrices, offs=ends)
+
+
+def grouped_outer_product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """For each expert, its rows of left [n, o] transposed times those of right [n, i]."""
+    if not len(left):
+        return left.new_zeros(len(ends), left.shape[1], right.shape[1])
+    product = F.grouped_mm(_aligned(left).t(), _aligned(right), offs=ends)
+    if product.is_cuda:  # PyTorch does not promise that a GPU writes an empty sum
+        product.masked_fill_((rows_per_expert(ends) == 0)[:, None, None], 0)
+    return product
+
+
+def rows_per_expert(ends: Tensor) -> Tensor:
+    return torch.diff(ends, prepend=ends.new_zeros(1))
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The same values, in rows that start at multiples of 16 bytes."""
+    width, multiple = x.shape[-1], 16 // x.element_size()
+    if width % multiple == 0 and x.is_contiguous() and x.storage_offset() % multiple == 0:
+        return x
+    return x.new_empty(*x.shape[:-1], width + -width % multiple)[..., :width].copy_(x)
