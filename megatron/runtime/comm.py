@@ -76,9 +76,7 @@ def new_group(name: str, families: Sequence[Sequence[int]], rank: int) -> Group:
             dist.new_group(list(ranks), timeout=_timeout)
         elif len(ranks) > 1:
             log = record.active
-            making = log.issue(
-                log.channel(f"{name}@{ranks[0]}+{len(ranks)}", name, ranks), "new_group"
-            )
+            making = log.issue(log.channel(f"{name}@{hash(ranks)}", name, ranks), "new_group")
             process_group = log.block(making, dist.new_group, list(ranks), timeout=_timeout)
             intercept.name_group(process_group, name)
             mine = Group(name, ranks, ranks.index(rank), process_group)

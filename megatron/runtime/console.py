@@ -1,5 +1,6 @@
 """Messages for the person who reads the job's output."""
 
+import contextlib
 import sys
 import time
 from typing import TextIO
@@ -40,7 +41,8 @@ def say(message: str) -> None:
 
 def note(message: str) -> None:
     """Print from this rank, on stderr."""
-    write(message, sys.stderr)
+    with contextlib.suppress(OSError, ValueError):  # a closed stderr must not stop the watchdog
+        write(message, sys.stderr)
 
 
 def warn(message: str, *, every_rank: bool = False) -> None:

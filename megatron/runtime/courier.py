@@ -1,17 +1,19 @@
 """A rank's regular traffic with the store: its heartbeat out, the judge's bulletin in."""
 
+import gc
 import json
 import sys
 import threading
 import traceback
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 from megatron.config.runtime import RuntimeConfig
 from megatron.runtime import console, failure, progress, store
 from megatron.runtime.judge import Clock, Judge, Verdict, heartbeat_seconds
 from megatron.runtime.processes import Member
-from megatron.runtime.record import HISTORY, Record, call_site
+from megatron.runtime.record import HISTORY, Record, call_site, spell_site
 from megatron.runtime.steps import Steps
 
 
@@ -96,16 +98,13 @@ class Courier:
     def details(self, most: int) -> dict[str, Any]:
         """The record and the main thread's stack. A large job sends fewer operations per rank."""
         details = self._record.snapshot(min(most, max(8, 32768 // len(self._members))))
-        main = threading.main_thread().ident or 0
-        frame = sys._current_frames()[main]
+        frame, handling = _main_thread()
         lines = traceback.extract_stack(frame, limit=40)
-        handling = sys._current_exceptions().get(main)
-        handling = handling[1] if isinstance(handling, tuple) else handling  # before Python 3.12
         if not isinstance(handling, Exception) or "broken" in self.news:
             handling = None
         return details | {
             "stack": lines.format(),
-            "site": "{}:{}".format(*call_site(frame)),
+            "site": spell_site(*call_site(frame)),
             "phase": progress.current().partition(":")[0],
             "reading": any(
                 line.filename.endswith(("dataloader.py", "data/loader.py")) for line in lines
@@ -127,3 +126,16 @@ class Courier:
         self._bulletin_since = self._clock.now
         self._judge = judge if self._bulletin == mine else None
         return judge.review() if self._judge else None
+
+
+def _main_thread() -> tuple[FrameType, BaseException | None]:
+    """Its innermost frame, and the exception that it is handling."""
+    main = threading.main_thread().ident or 0
+    collects = gc.isenabled()
+    gc.disable()  # before Python 3.11.8, a collection inside these two calls can deadlock
+    try:
+        frame, handling = sys._current_frames()[main], sys._current_exceptions().get(main)
+    finally:
+        if collects:
+            gc.enable()
+    return frame, handling[1] if isinstance(handling, tuple) else handling  # a tuple before 3.12

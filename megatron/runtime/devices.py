@@ -45,6 +45,10 @@ class CudaStreams:
     def stream(self) -> int:
         return torch.cuda.current_stream(self._device).cuda_stream
 
+    def attach(self) -> None:
+        """A new thread starts on GPU 0, where even a query would cost every rank a context."""
+        torch.cuda.set_device(self._device)
+
     def mark(self, timed: bool = False) -> Any:
         event = torch.cuda.Event(enable_timing=timed)
         event.record(torch.cuda.current_stream(self._device))

@@ -212,7 +212,7 @@ def start_job(config: RuntimeConfig, facts: dict[str, Any] | None = None) -> Ite
     watchdog.memory_advice = lambda: job.memory_advice or failure.MEMORY_ADVICE
     with contextlib.ExitStack() as stack:
         stack.callback(watchdog.stop)
-        stack.callback(_disconnect, sys.excepthook)
+        stack.callback(_disconnect, job, sys.excepthook)
         stack.enter_context(torch_private.default_group_timeout(timeout))
         try:
             if job.world_size == 1:
@@ -333,8 +333,13 @@ def _finish(job: Job) -> None:
         job.assign("comparing the ranks' operations", log.snapshot(most), examine)
 
 
-def _disconnect(excepthook: Any) -> None:
+def _disconnect(job: Job, excepthook: Any) -> None:
+    def destroy() -> None:
+        if job.device.type == "cuda":
+            torch.cuda.set_device(job.device)
+        dist.destroy_process_group()
+
     if dist.is_initialized():
-        store.Errand(dist.destroy_process_group).wait(_TEARDOWN_SECONDS)
+        store.Errand(destroy).wait(_TEARDOWN_SECONDS)
     comm.begin(None)
     sys.excepthook = excepthook  # torch wraps it once more for every job

@@ -76,7 +76,7 @@ class Judge:
         self._slowness: dict[int, float] = {}
         self._next_notice: dict[str, tuple[float, float]] = {}
         # Published for the others.
-        self.audit = 0  # when it grows, all ranks send their details
+        self.audit = 0  # while it is odd, ranks are asked for all of their history
         self.notice: list[Any] = []  # a number, a rank, and what that rank is to print
 
     def review(self) -> Verdict | None:
@@ -144,11 +144,11 @@ class Judge:
 
     def _audit(self) -> Verdict | None:
         """Look for a mismatch that stalls nothing, when the ranks' balances do not cancel."""
-        if self.audit and all(beat.get("audit") == self.audit for beat in self._beats):
+        if self.audit % 2 and all(beat.get("audit") == self.audit for beat in self._beats):
             keys = [f"audit/{rank}" for rank in range(len(self._members))]
             details = dict(enumerate(map(store.unpack, self._store.multi_get(keys))))
             picture = Picture(self._members, details)
-            self.audit += 1  # even: answered
+            self.audit += 1
             if mismatch := picture.mismatch():
                 return self._hopeless(picture, f"Mismatch{self._when()}. {mismatch}", {})
         balances = [dict(beat.get("balances", ())) for beat in self._beats]
@@ -216,7 +216,7 @@ class Judge:
 
     def _name_stragglers(self) -> None:
         """A rank whose quicker steps take longer than its peers' slower ones."""
-        roles = defaultdict(dict)  # type: dict[int, dict[int, list[float]]]
+        roles: dict[int, dict[int, list[float]]] = defaultdict(dict)
         for rank, beat in enumerate(self._beats):
             if beat.get("work"):
                 roles[beat["role"]][rank] = beat["work"]

@@ -29,14 +29,18 @@ class Phase:
 
     def __init__(self, name: str, total: int | None, unit: str, done: int = 0) -> None:
         self.name, self.total, self.unit, self.done = name, total, unit, done
-        self._done_before = done
         self._began = self._advanced = time.monotonic()
+        self._base = self._began, done  # the pace is measured from here
+        self._advances = 0
         self._gap = FIRST_LINE_SECONDS
 
     def advance(self, count: int = 1) -> None:
         """Count finished work. A count of 0 only says that the work goes on."""
         pulse()
         if count:
+            self._advances += 1
+            if self._advances == 2:  # the first piece pays for warming up
+                self._base = self._advanced, self.done
             self.done += count
             self._advanced = time.monotonic()
         show()
@@ -48,9 +52,10 @@ class Phase:
             count = f"{self.done:,} {unit}".strip() + ", " if self.done else ""
             return f"{self.name}: {count}{so_far}"
         count = f"{self.done:,} of {self.total:,} {unit}".strip()
-        if not self._done_before < self.done < self.total:
+        since, before = self._base
+        if not before < self.done < self.total:
             return f"{self.name}: {count}, {so_far}"
-        each = (self._advanced - self._began) / (self.done - self._done_before)
+        each = (self._advanced - since) / (self.done - before)
         left = phrases.duration(each * (self.total - self.done))
         return f"{self.name}: {count} ({100 * self.done // self.total}%), about {left} left"
 

@@ -27,6 +27,9 @@ class Device(Protocol):
 
     def stream(self) -> int: ...
 
+    def attach(self) -> None:
+        """Prepare the calling thread to query events."""
+
     def mark(self, timed: bool = False) -> Any:
         """An event, with `query` and `elapsed_time`, behind all that the stream now holds."""
 
@@ -55,7 +58,7 @@ class Operation:
     stream: int
 
     def row(self) -> list[Any]:
-        site = f"{_short(self.site[0])}:{self.site[1]}"
+        site = spell_site(*self.site)
         return [self.channel.key, self.number, self.kind, self.size, self.label, site]
 
 
@@ -132,6 +135,8 @@ class Record:
 
     def retire(self) -> None:
         """Count what the device has completed as progress."""
+        if self.device is not None:
+            self.device.attach()
         while True:
             with self.lock:
                 if self.capturing or not self._awaited or not self._awaited[0][0].query():
@@ -199,12 +204,11 @@ def _trains() -> bool:
 
 
 @functools.cache
-def _short(path: str) -> str:
-    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-    for folder in (os.getcwd() + os.sep, root):
-        if path.startswith(folder):
-            return path.removeprefix(folder)
-    return path
+def spell_site(path: str, line: int) -> str:
+    """Relative to the script's folder or to Keel's, which makes it the same on every node."""
+    for folder in (os.path.abspath(sys.path[0]), os.path.dirname(__file__) + "/../.."):
+        path = path.removeprefix(os.path.normpath(folder) + os.sep)
+    return f"{path}:{line}"
 
 
 def _compact(ranks: Sequence[int]) -> Any:

@@ -4,9 +4,12 @@ import contextlib
 import json
 import socket
 import time
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+
+import torch.distributed as dist
 
 from megatron.config.errors import RunError, UsageError
 from megatron.runtime import console, failure, network, phrases, store
@@ -36,10 +39,9 @@ def call_roll(launch: Launch, hang_seconds: float, timeout_seconds: float) -> Ro
     try:
         if hang_seconds < timeout_seconds and not errand.wait(hang_seconds):
             limit = phrases.duration(timeout_seconds)
-            call.tell("warning", f"WARNING: {call.missing(hang_seconds)} Waiting up to {limit}.")
+            call.tell(f"WARNING: {call.missing(hang_seconds)} Waiting up to {limit}.")
         if not errand.wait(timeout_seconds - (time.monotonic() - began)):
-            message = call.missing(timeout_seconds)
-            raise call.give_up(message)
+            raise call.give_up(call.missing(timeout_seconds))
         return errand.result()
     except RuntimeError as error:
         raise RunError(
@@ -90,7 +92,7 @@ class _Call:
                 meetings, watchdog = (
                     store.connect(launch.address, launch.port, prefix) for _ in range(2)
                 )
-                backend = store.dist.PrefixStore(f"{epoch}/backend", self._store)
+                backend = dist.PrefixStore(f"{epoch}/backend", self._store)
                 return Roll(members, prefix, meetings, watchdog, backend)
         raise UsageError(
             f"Two processes claim to be rank {launch.rank} of the job at {launch.endpoint}. "
@@ -139,8 +141,9 @@ class _Call:
                 entries = store.Errand(self._seated).result(3)
                 if len(entries) == launch.world_size:
                     key = f"{self._epoch}/confirmed"
-                    confirmed = store.Errand(lambda: store.peek(self._store, key)).result(3).split()
-                    entries = [entry for entry in entries if str(entry[0]) in set(confirmed)]
+                    listed = store.Errand(lambda: store.peek(self._store, key)).result(3)
+                    confirmed = set(map(int, listed.split()))
+                    entries = [entry for entry in entries if entry[0] in confirmed]
                 return f"Roll call, after {waited}: {describe_absence(launch, entries)}"
         return (
             f"Roll call, after {waited}: {socket.gethostname()} cannot reach the job's store at "
@@ -148,10 +151,10 @@ class _Call:
             "runs, that MASTER_ADDR and MASTER_PORT name it, and that no firewall is in the way."
         )
 
-    def tell(self, topic: str, message: str) -> None:
+    def tell(self, message: str) -> None:
         """Print `message` from one rank of those that can still hear each other."""
         try:
-            key = f"{self._epoch}/told/{topic}"
+            key = f"{self._epoch}/told/{zlib.crc32(message.encode())}"
             if store.Errand(lambda: self._store.add(key, 1)).result(2) == 1:
                 console.note(message)
         except (AttributeError, RuntimeError, TimeoutError):
@@ -159,7 +162,7 @@ class _Call:
 
     def give_up(self, message: str) -> RunError:
         failure.tell_launcher(message)
-        self.tell("error", f"ERROR: {message}")
+        self.tell(f"ERROR: {message}")
         error = RunError(message)
         failure.mark_reported(error)
         return error

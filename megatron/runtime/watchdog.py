@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from megatron.config.errors import KeelError
 from megatron.config.runtime import RuntimeConfig
 from megatron.runtime import console, failure, network, phrases, processes, progress, store
 from megatron.runtime.courier import Courier
@@ -33,6 +34,8 @@ _GRACE_SECONDS = 5.0
 
 
 class Watchdog:
+    """Runs from the end of the roll call until `stop`, or until it ends the process."""
+
     def __init__(
         self,
         shared: Any,
@@ -46,11 +49,12 @@ class Watchdog:
         self._record, self._steps, self._rank = record, steps, launch.rank
         self.courier = Courier(shared, members, config, record, steps)
         self.memory_advice = lambda: failure.MEMORY_ADVICE
-        machine = members[self._rank].machine
+        me = members[self._rank]
         self._neighbours = [
             rank
             for rank, member in enumerate(members)
-            if machine and member.machine == machine and rank != self._rank
+            if me.machine and (member.machine, member.host) == (me.machine, me.host)
+            if rank != self._rank
         ]
         self._kills_before = processes.out_of_memory_kills()
         self._clock = Clock(2.0)
@@ -91,7 +95,7 @@ class Watchdog:
             self._tap.wake()
             time.sleep(30 + 20 * self.courier.tick)
         self._failed = True
-        self._unsigned = isinstance(error, failure.KeelError)
+        self._unsigned = isinstance(error, KeelError)
         verdict = self._propose(self.blame(error))
         failure.mark_reported(error)
         self._tap.wake()
@@ -101,11 +105,11 @@ class Watchdog:
 
     def blame(self, error: BaseException) -> Verdict:
         status = failure.exit_status(error)
-        if isinstance(error, failure.KeelError):
+        if isinstance(error, KeelError):
             return Verdict(str(error), status, _INPUT_GRACE_SECONDS)
         if isinstance(error, KeyboardInterrupt):
             return Verdict(failure.summary(error), status, _GRACE_SECONDS)
-        subject = f"{phrases.capital(who([self._rank], self._members))}"
+        subject = phrases.capital(who([self._rank], self._members))
         if failure.is_out_of_memory(error):
             message = f"{subject} ran out of memory{self._when()}. {self.memory_advice()}"
         else:
@@ -118,18 +122,27 @@ class Watchdog:
         return "" if self._steps.iteration is None else f" at iteration {self._steps.iteration}"
 
     def _carry(self) -> None:
-        try:
-            while not self._stopping.is_set():
+        warned = False
+        while not self._stopping.is_set():
+            try:
                 verdict, proposal = self.courier.round()
-                self._answered = self._clock.now
-                if verdict or proposal:
-                    self._adopt(verdict) if verdict else self._propose(proposal)
+            except Exception as error:
+                if failure.is_broken_link(error):
+                    self._store_error = error
                     self._tap.wake()
-                self._nudge.wait(self.courier.tick / (4 if self._verdict else 1))
-                self._nudge.clear()
-        except Exception as error:
-            self._store_error = error
-            self._tap.wake()
+                    return
+                if not warned:  # a fault of the watchdog's own is no reason to end a job
+                    console.warn(f"A heartbeat failed:\n{traceback.format_exc()}", every_rank=True)
+                verdict, proposal, warned = None, None, True
+            self._answered = self._clock.now
+            if verdict is not None:
+                self._adopt(verdict)
+            elif proposal is not None:
+                self._propose(proposal)
+            if self._verdict is not None:
+                self._tap.wake()
+            self._nudge.wait(self.courier.tick / (4 if self._verdict else 1))
+            self._nudge.clear()
 
     def _guard(self) -> None:
         pulses, progressed = -1, 0.0
@@ -200,11 +213,7 @@ class Watchdog:
         return Verdict(message, absent=[*fates, *stopped])
 
     def _lost_store(self, now: float, idle: float) -> Verdict | None:
-        error = self._store_error
-        if error is not None and not failure.is_broken_link(error):
-            lines = "".join(traceback.format_exception(error))
-            return Verdict(f"The watchdog failed: {failure.summary(error)}", traceback=lines)
-        if error is not None:
+        if self._store_error is not None:
             time.sleep(0.2)  # a process closes its sockets a moment before it is seen to be dead
             return self._dead_neighbour() or Verdict(
                 f"Lost {self._keeper()}{self._when()}: the job's store at {self._launch.endpoint} "
@@ -214,6 +223,7 @@ class Watchdog:
         # gloo's own timeout, which is the same length, may be the first to fire.
         expired = idle >= timeout or "broken" in self.courier.news
         if expired and now - self._answered >= max(timeout - 2, timeout / 2, 2.0):
+            self._store_error = TimeoutError()
             return Verdict(self._silent_store(timeout), absent=self.courier.news["stopped"])
         return None
 
@@ -234,7 +244,7 @@ class Watchdog:
             f"store at {launch.endpoint} has not answered for {phrases.duration(seconds)}. {cause}"
         )
 
-    def _propose(self, proposal: Any) -> Verdict:
+    def _propose(self, proposal: Verdict) -> Verdict:
         """Post `proposal` unless the job has a verdict, and print it if it is the one."""
         with self._deciding:
             if self._verdict is not None:
@@ -289,10 +299,7 @@ class Watchdog:
                 processes.exit_now(verdict.status or 1, frozen)
 
     def _request(self, call: Any, *args: Any) -> Any:
-        if self._store_error is not None and failure.is_broken_link(self._store_error):
-            raise TimeoutError
-        silent = self._clock.now - self._answered > _STORE_SECONDS
-        if silent or isinstance(self._store_error, TimeoutError):
+        if self._store_error is not None or self._clock.now - self._answered > _STORE_SECONDS:
             raise TimeoutError
         return store.Errand(lambda: call(*args)).result(_STORE_SECONDS)
 

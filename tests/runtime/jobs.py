@@ -26,13 +26,11 @@ def running(facts=None, **settings):
         yield job
 
 
-def shorten_timeouts(job, seconds, hang=None):
+def shorten_timeouts(job, seconds, config=None):
     """Tighten the watchdog's deadlines once start-up, which a busy machine slows, is over."""
-    config = _configs[-1]
+    config = config or _configs[-1]
     job.exchange("started")
     object.__setattr__(config, "distributed_timeout_minutes", seconds / 60)
-    if hang is not None:
-        object.__setattr__(config, "hang_timeout", hang)
 
 
 def work_until(condition, name="working"):

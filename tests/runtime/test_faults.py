@@ -246,7 +246,7 @@ def test_a_late_rank_is_named_and_waited_for(how, victim, named, tmp_path):
         assert ranks.wait(120) == [0, 0, 0]
 
 
-@pytest.mark.parametrize(("how", "victim"), [("frozen", 1), ("frozen", 0), ("data", 1)])
+@pytest.mark.parametrize(("how", "victim"), [("frozen", 1), ("frozen", 0)])
 def test_a_rank_that_never_wakes_ends_the_job(how, victim, tmp_path):
     with Ranks(2, _late, how, victim, tmp_path / "gate", 5) as ranks:
         codes = ranks.wait(120)

@@ -1,0 +1,123 @@
+"""The watchdog's load on the store in a large job.
+
+    python benchmarks/watchdog_store.py [--ranks 4096]
+
+One process plays every rank with the real courier and judge, against a real store in another.
+The ranks take turns on one connection, so the cost of holding many open is left out.
+"""
+
+import argparse
+import multiprocessing
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+from megatron.config.runtime import RuntimeConfig
+from megatron.runtime import progress, store
+from megatron.runtime.courier import Courier
+from megatron.runtime.launch import Launch
+from megatron.runtime.processes import Member
+from megatron.runtime.record import Record
+from megatron.runtime.steps import Steps
+
+
+def serve(launch: Launch, pipe: Any) -> None:
+    store.serve(launch)
+    pipe.send(None)
+    while pipe.recv():
+        pipe.send(time.process_time())
+
+
+class Counted:
+    """A store that counts requests and their bytes."""
+
+    def __init__(self, shared: Any) -> None:
+        self._store, self.requests, self.bytes = shared, 0, 0
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def request(*args: Any) -> Any:
+            answer = getattr(self._store, name)(*args)
+            self.requests += 1
+            for value in (*args, answer or b""):
+                self.bytes += sum(map(len, value)) if isinstance(value, list) else len(value)
+            return answer
+
+        return request
+
+
+def simulate(ranks: int, launch: Launch, server_seconds: Callable[[], float], folder: str) -> None:
+    shared = Counted(store.connect(launch.address, launch.port, "benchmark"))
+    members = [Member(f"node-{rank // 8}", 1000 + rank) for rank in range(ranks)]
+    config = RuntimeConfig(hang_report_dir=folder)
+    records = [Record(rank, ranks) for rank in range(ranks)]
+    couriers = []
+    for log in records:
+        data = log.channel(f"data{log.rank % 8}", "data-parallel", range(log.rank % 8, ranks, 8))
+        steps = Steps(log)
+        for iteration in range(20):
+            steps.begin(iteration)
+            log.issue(data, "all_reduce", "1 x float32")
+            steps.end()
+        shared.set(f"beat/{log.rank}", "{}")
+        couriers.append(Courier(shared, members, config, log, steps))
+    tick = couriers[0].tick
+
+    def beat(title: str) -> Any:
+        before = shared.requests, shared.bytes, server_seconds(), time.monotonic()
+        for courier in couriers[1:]:
+            courier.round()
+        began = time.process_time()
+        _, verdict = couriers[0].round()
+        judging = time.process_time() - began
+        print(
+            f"{title:<9}{(shared.requests - before[0]) / tick:>12.0f}"
+            f"{(shared.bytes - before[1]) / tick / 1e6:>8.2f}"
+            f"{(server_seconds() - before[2]) / tick:>13.1%}{judging / tick:>13.1%}"
+        )
+        time.sleep(max(0, before[3] + tick - time.monotonic()))
+        return verdict
+
+    print(f"{ranks} ranks, one heartbeat every {tick:.1f} s. CPU is a share of one core.")
+    print(f"{'':<9}{'requests/s':>12}{'MB/s':>8}{'store CPU':>13}{'judge CPU':>13}")
+    for _ in range(3):
+        progress.pulse()
+        assert beat("healthy") is None
+    for log in records:
+        data = log.channels[f"data{log.rank % 8}"]
+        kind = "broadcast" if log.rank == ranks // 3 else "all_reduce"
+        log.waiting = log.issue(data, kind, "1 x float32")
+    for _ in range(5):
+        if verdict := beat("stalled"):
+            print(verdict.message)
+            return
+    raise SystemExit("The fault was not found.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=4096)
+    ranks = parser.parse_args().ranks
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        launch = Launch(address="127.0.0.1", port=probe.getsockname()[1], ranks_per_node=1)
+    pipe, far_end = multiprocessing.Pipe()
+    server = multiprocessing.get_context("fork").Process(target=serve, args=(launch, far_end))
+    server.start()
+
+    def server_seconds() -> float:
+        pipe.send(True)
+        return pipe.recv()
+
+    try:
+        if not pipe.poll(60):
+            raise SystemExit("The store did not start.")
+        pipe.recv()
+        with tempfile.TemporaryDirectory() as folder:
+            simulate(ranks, launch, server_seconds, folder)
+    finally:
+        server.kill()
+
+
+if __name__ == "__main__":
+    main()

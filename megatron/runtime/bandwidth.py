@@ -1,0 +1,90 @@
+"""Latency and bandwidth between pairs of nodes, for `megatron doctor`."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from megatron.runtime import comm
+from megatron.runtime.job import Job
+from megatron.runtime.progress import phase
+
+MOST_ROUNDS = 63  # every pair of 64 nodes
+_SLOW_BANDWIDTH = 0.7
+_SLOW_LATENCY = 2.0
+
+
+def tournament(count: int) -> list[list[tuple[int, int]]]:
+    """Rounds in which each of `count` players meets at most one other, until all have met."""
+    circle = count - 1 + count % 2  # an odd number; a player beyond it meets whoever is left over
+    return [
+        [
+            (a, b)
+            for a in range(circle)
+            for b in [circle if (turn - a) % circle == a else (turn - a) % circle]
+            if a < b < count
+        ]
+        for turn in range(circle)
+    ]
+
+
+def measure_links(job: Job, megabytes: float) -> list[dict[str, Any]]:
+    """Between the nodes' first ranks, or between all ranks of one node. All ranks call it."""
+    players = [
+        rank for rank, local in enumerate(job.exchange("nodes", job.local_rank)) if not local
+    ]
+    if len(players) == 1:
+        players = list(range(job.world_size))
+    group = comm.new_group("doctor", [players], job.rank)
+    job.check_groups()
+    rounds, links = tournament(len(players))[:MOST_ROUNDS], []
+    with phase("measuring links", len(rounds), "round") as measuring:
+        for pairs in rounds:
+            link = None
+            for a, b in pairs:
+                if job.rank in (players[a], players[b]):
+                    size = max(1, round(megabytes * 1e6))
+                    latency = statistics.median(_one_way(job, group, a, b, 1, repeats=30))
+                    seconds = min(_one_way(job, group, a, b, size, repeats=3))
+                    link = {
+                        "ranks": [players[a], players[b]],
+                        "hosts": [job.members[players[a]].host, job.members[players[b]].host],
+                        "latency_seconds": latency,
+                        "bytes_per_second": size / seconds,
+                    }
+            told = job.exchange("measuring links", link)
+            links += [told[players[a]] for a, _ in pairs]
+            measuring.advance()
+    return mark_outliers(sorted(links, key=lambda link: link["ranks"]))
+
+
+def _one_way(job: Job, group: comm.Group, a: int, b: int, size: int, repeats: int) -> list[float]:
+    """Half of each round trip, after one that connects and warms up."""
+    payload = torch.zeros(size, dtype=torch.uint8, device=job.device)
+    steps = (comm.send, comm.receive) if group.rank == a else (comm.receive, comm.send)
+    times = []
+    for _ in range(1 + repeats):
+        began = time.perf_counter()
+        for step in steps:
+            step(payload, a + b - group.rank, group).wait()
+        if job.device.type == "cuda":
+            torch.cuda.synchronize(job.device)
+        times.append((time.perf_counter() - began) / 2)
+    return times[1:]
+
+
+def mark_outliers(links: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    # The better quartile is the yardstick: one bad node of four spoils half of the pairs.
+    def typical(key: str, reverse: bool) -> float:
+        return sorted((link[key] for link in links), reverse=reverse)[len(links) // 4]
+
+    if not links:
+        return []
+    slowest = _SLOW_BANDWIDTH * typical("bytes_per_second", reverse=True)
+    latest = _SLOW_LATENCY * typical("latency_seconds", reverse=False)
+    return [
+        link | {"outlier": link["bytes_per_second"] < slowest or link["latency_seconds"] > latest}
+        for link in links
+    ]

@@ -1,0 +1,29 @@
+import re
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron.runtime import console, phrases, progress
+
+
+def test_a_long_phase_shows_the_time_left(monkeypatch, capsys):
+    now = [1000.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    monkeypatch.setattr(console, "_last_write", now[0])
+    with progress.phase("training", total=100, unit="iteration", done=50) as training:
+        for seconds in (8, 1, 1):  # the first step is no guide to the rest
+            assert capsys.readouterr().err == ""
+            now[0] += seconds
+            training.advance()
+        assert capsys.readouterr().err == "Training: 53 of 100 iterations (53%), about 47 s left\n"
+        for _ in range(40):  # log lines make progress lines needless
+            now[0] += 5
+            console.say("a log line")
+            training.advance()
+        assert capsys.readouterr().err == ""
+
+
+@given(st.sets(st.integers(0, 20), min_size=1))
+def test_lists_of_ranks_lose_nothing(numbers):
+    spans = re.findall(r"(\d+)(?:-(\d+))?", phrases.ranks(numbers))
+    assert {n for low, high in spans for n in range(int(low), int(high or low) + 1)} == numbers
