@@ -87,6 +87,7 @@ def main():
             seen = re.findall(r"saved checkpoint from iteration +(\d+)", output)
             seen += [name.removeprefix("iter_") for name in visible + folder.listed(root)]
             committed = max([committed, *map(int, seen)])
+            print(f"launch {kill}: resumed {iterations}, committed {committed}", flush=True)
             in_mid_save += kill < options.kills and any(root.glob(".iter_*.tmp"))
 
     with Ranks(2, job, f"--exit-interval {max(committed, 1)}", True) as ranks:

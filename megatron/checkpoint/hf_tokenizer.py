@@ -81,7 +81,8 @@ def _from_tiktoken(tokenizer: Tokenizer, config: TokenizerConfig) -> tokenizers.
     ranks = {piece.translate(spelling): id for id, piece in enumerate(pieces[reserved:], reserved)}
     specials = {piece: id for id, piece in enumerate(pieces[:reserved])}
     made = tokenizers.Tokenizer(models.BPE(specials | ranks, _merges(ranks), ignore_merges=True))
-    words = pre_tokenizers.Split(tokenizers.Regex(_WORDS[config.tiktoken_pattern]), "isolated")
+    pattern = _WORDS[config.tiktoken_pattern] + r"|\s+(?!\S)|\s+"
+    words = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
     letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     made.pre_tokenizer = pre_tokenizers.Sequence([words, letters])
     made.decoder = decoders.ByteLevel()

@@ -67,8 +67,11 @@ class Saver:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.close()
-        elif self._writing and kind is not KeyboardInterrupt:
-            self._writing.finished.wait(_GRACE_SECONDS)
+            return
+        # The other ranks may not be here, so this one waits alone.
+        grace = 0 if kind is KeyboardInterrupt else _GRACE_SECONDS
+        if (not self._writing or self._writing.finished.wait(grace)) and self._claim:
+            self._claim.release()
 
     def save(self, state: TrainingState) -> None:
         """Write `state`. Under `--async-save`, return once it is copied to host memory."""

@@ -15,12 +15,11 @@ from megatron.checkpoint.hf_config import config_for, model_from
 from megatron.cli.convert import main as convert
 from megatron.config.errors import UsageError
 from megatron.config.tokenizer import TokenizerConfig
-from megatron.model.gpt import GPTModel
 from megatron.parallel.mesh import Mesh
-from megatron.parallel.placement import placement_of, weight_shards
-from megatron.parallel.random import materialize
+from megatron.parallel.placement import placement_of
 from megatron.tokenizer import build_tokenizer
 from tests import jobs
+from tests.checkpoint.models import our_model, reloaded
 from tests.checkpoint.runs import configured, flip_byte, names_in
 from tests.shared_data import GOLDEN, ROOT, needs_golden
 
@@ -74,26 +73,6 @@ def their_model(name):
     for key, weight in model.named_parameters():  # biases and gains too, which start as 0 and 1
         is_gain = weight.dim() == 1 and key.endswith("weight")
         torch.nn.init.normal_(weight, mean=float(is_gain), std=0.25)
-    return model.eval()
-
-
-def our_model(path):
-    source = open_checkpoint(path)
-    model = GPTModel(source.model, source.vocab_size)
-    materialize(model, torch.device("cpu"), torch.float32, 0)
-    shards = weight_shards(model, Mesh())
-    if source.model.num_experts and not any(".experts." in shard.key for shard in shards):
-        pytest.skip("the model has no expert layers")
-    assert {shard.key for shard in shards} == set(source.weight_keys)
-    source.read_into(shards)
-    return model.eval()
-
-
-def reloaded(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True, attn_implementation="eager"
-    )
-    assert not any(report.values()), report
     return model.eval()
 
 

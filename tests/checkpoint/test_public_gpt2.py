@@ -8,7 +8,7 @@ import torch
 from megatron.cli.convert import main as convert
 from megatron.training import Callback, Recipe
 from megatron.training.launch import read_config, train
-from tests.checkpoint.test_hugging_face import our_model, reloaded, transformers
+from tests.checkpoint.models import our_model, reloaded
 from tests.ranks import run_ranks
 
 TEXT = (
@@ -50,6 +50,7 @@ def continue_pretraining(flags):
 
 
 def test_it_imports_trains_in_parallel_and_exports(public, tmp_path):
+    transformers = pytest.importorskip("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(public)
     ids = torch.tensor([tokenizer.encode(TEXT)[: LENGTH + 1]])
     convert(f"--from {public} --to {tmp_path}/imported --format keel".split())
@@ -61,7 +62,8 @@ def test_it_imports_trains_in_parallel_and_exports(public, tmp_path):
     flags = f"""--pretrained-checkpoint {tmp_path}/imported --use-checkpoint-args --mock-data
         --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --seq-length {LENGTH}
         --micro-batch-size 1 --train-iters 2 --lr 1e-5 --hidden-dropout 0 --attention-dropout 0
-        --eval-iters 0 --num-workers 0 --device cpu --save {tmp_path}/run --no-save-optim"""
+        --eval-iters 0 --num-workers 0 --device cpu --save {tmp_path}/run --no-save-optim
+        --fused-kernels off"""
     first, second = run_ranks(4, continue_pretraining, flags)[-1]
     assert first == pytest.approx(theirs.loss.item(), rel=1e-5)
     assert second < first

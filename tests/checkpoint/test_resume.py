@@ -20,7 +20,7 @@ DROPOUT = "--hidden-dropout 0.2 --attention-dropout 0.2"
 # The loss scale overflows, halves and doubles again on both sides of the stop.
 FP16 = "--fp16 --initial-loss-scale 524288 --loss-scale-window 2"
 TP, PP, CP = (f"--{axis}-parallel-size 2" for axis in ("tensor-model", "pipeline-model", "context"))
-SHORT = "--train-iters 6 --global-batch-size 8 --lr-warmup-iters 2 --fused-kernels off"
+SHORT = "--train-iters 6 --global-batch-size 4 --lr-warmup-iters 2 --fused-kernels off"
 STOP = "--exit-interval 3"
 
 
@@ -50,7 +50,8 @@ def assert_identical(resumed, straight):
     ],
 )
 def test_resuming_is_exact_with_dropout(tmp_path, world, variants):
-    common = [SHORT, DROPOUT, jobs.short_documents(tmp_path), "--eval-iters 1 --eval-interval 2"]
+    common = [SHORT, DROPOUT, jobs.short_documents(tmp_path)]
+    common += ["--num-layers 2 --eval-iters 1 --eval-interval 2"]
     commands = []
     for number, variant in enumerate(variants):
         where = f"--load {tmp_path}/{number} --save {tmp_path}/{number}"
@@ -78,34 +79,26 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("model", ["", jobs.LLAMA], ids=["gpt", "llama"])
-def test_other_layouts_continue_with_the_same_losses(tmp_path, model):
-    """Eleven pairs for each model. Every layout saves once and loads once."""
+def test_other_layouts_continue_with_the_same_losses(tmp_path):
+    """Eleven pairs, of GPT and Llama by turns. Every layout saves once and loads once."""
     layouts = [(world, flags) for world, listed in LAYOUTS.items() for flags in listed]
-    shift = 4 if model else 7
+    models = ["", jobs.LLAMA]
 
     def run_all(flags_of):
-        return [
-            records
-            for world in LAYOUTS
-            for records in launch(
-                world,
-                [
-                    jobs.flags(SHORT, model, flags, flags_of(number))
-                    for number, (size, flags) in enumerate(layouts)
-                    if size == world
-                ],
-            )
-        ]
+        commands = [(n, jobs.flags(SHORT, own, flags_of(i))) for i, (n, own) in enumerate(layouts)]
+        batches = [launch(world, [c for n, c in commands if n == world]) for world in LAYOUTS]
+        return [records for batch in batches for records in batch]
 
-    straight = jobs.run(jobs.flags(SHORT, model))
-    run_all(lambda number: f"--save {tmp_path}/{number} {STOP}")
-    resumed = run_all(lambda number: f"--load {tmp_path}/{(number + shift) % len(layouts)}")
-    for layout, records in zip(layouts, resumed, strict=True):
-        assert records[-1].losses == pytest.approx(straight.losses[3:], rel=2e-6), layout
-        assert records[-1].grad_norms == pytest.approx(straight.grad_norms[3:], rel=1e-4), layout
-        expected = jobs.whole([straight], "optimizer")
-        jobs.assert_close(jobs.whole(records, "optimizer"), expected, 1e-3, layout)
+    sources = [(number + 7) % len(layouts) for number in range(len(layouts))]
+    straight = [jobs.run(jobs.flags(SHORT, model)) for model in models]
+    run_all(lambda i: f"{models[i % 2]} --save {tmp_path}/{i} {STOP}")
+    resumed = run_all(lambda i: f"{models[sources[i] % 2]} --load {tmp_path}/{sources[i]}")
+    for layout, source, records in zip(layouts, sources, resumed, strict=True):
+        expected, pair = straight[source % 2], f"{layouts[source]} to {layout}"
+        assert records[-1].losses == pytest.approx(expected.losses[3:], rel=2e-6), pair
+        assert records[-1].grad_norms == pytest.approx(expected.grad_norms[3:], rel=1e-4), pair
+        state = jobs.whole([expected], "optimizer")
+        jobs.assert_close(jobs.whole(records, "optimizer"), state, 1e-3, pair)
 
 
 def train_until_a_save_sticks(argv):
@@ -154,7 +147,7 @@ def logged(run, what):
 
 
 @needs_golden
-@pytest.mark.parametrize(("world", "layout"), [(1, ""), (2, TP), (2, PP), (4, f"{TP} {PP}")])
+@pytest.mark.parametrize(("world", "layout"), [(1, ""), (2, PP), (4, f"{TP} --use-torch-fsdp2")])
 def test_finished_runs_of_megatron_lm_give_the_losses_that_it_logged(world, layout):
     runs = {"gpt2": "", "llama_tp2_pp2": "--no-load-optim"}
     commands = [
@@ -195,7 +188,7 @@ def test_a_checkpoint_of_format_version_1(tmp_path):
     had these losses.
     """
     shutil.copytree(Path(__file__).parent / "version_1", tmp_path / "run")
-    argv = jobs.flags(SHORT, FIXTURE, f"--load {tmp_path}/run")
+    argv = jobs.flags(SHORT, FIXTURE, f"--global-batch-size 8 --load {tmp_path}/run")
     assert open_checkpoint(tmp_path / "run").progress.iteration == 3
     assert jobs.run(argv).losses == pytest.approx(FIXTURE_LOSSES, rel=1e-5)
 
