@@ -1,6 +1,5 @@
 """A training command: all of its sections, checked against each other and the number of ranks."""
 
-import argparse
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 
 from megatron.config.batches import BatchPlan
 from megatron.config.checkpoint import CheckpointConfig
-from megatron.config.compat import FOREIGN_FLAGS, ForeignFlag
+from megatron.config.compat import CompatParser, ForeignFlag
 from megatron.config.data import DataConfig
 from megatron.config.flags import Section, flags_of
 from megatron.config.kernels import KernelConfig
@@ -90,16 +89,7 @@ SECTIONS: dict[str, type[Section]] = {
 
 
 def training_parser(extra: Sequence[type[Section]] = (), prog: str = "pretrain_gpt.py") -> Parser:
-    parser = Parser(prog, "Pretrain a GPT.", [*SECTIONS.values(), *extra])
-    own = {name for section in extra for declared in flags_of(section) for name in declared.names}
-    for foreign in FOREIGN_FLAGS:
-        if foreign.name not in own:
-            syntax: Any = {"nargs": "*"} if foreign.takes_values else {"action": "store_true"}
-            hidden = argparse.SUPPRESS
-            parser.add_argument(
-                foreign.name, dest=foreign.name, default=hidden, help=hidden, **syntax
-            )
-    return parser
+    return CompatParser(prog, "Pretrain a GPT.", [*SECTIONS.values(), *extra])
 
 
 def parse_config(
@@ -110,13 +100,6 @@ def parse_config(
 
 
 def config_from(parsed: Parsed, world_size: int | None) -> Config:
-    foreign = [known for known in FOREIGN_FLAGS if parsed.given(known.name)]
-    parsed.problems += [
-        f"{known.name} changes results in a way that Keel does not implement. {known.reason}."
-        for known in foreign
-        if known.refused
-    ]
-
     def have(*sections: type[Section]) -> bool:
         return all(section in parsed.sections for section in sections)
 
@@ -133,7 +116,7 @@ def config_from(parsed: Parsed, world_size: int | None) -> Config:
     return Config(
         **{name: parsed.sections[section] for name, section in SECTIONS.items()},
         world_size=world_size or 1,
-        hints=tuple(foreign),
+        hints=tuple(parsed.hints),
         sections=parsed.sections,
     )
 

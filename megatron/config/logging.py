@@ -62,7 +62,9 @@ class LoggingConfig(Section):
     profile: bool = flag(False, "Write a trace of a few updates, with the PyTorch profiler.")
     profile_step_start: int = flag(10, "The trace starts after this iteration.", minimum=0)
     profile_step_end: int = flag(12, "The trace ends after this iteration.", minimum=1)
-    profile_ranks: tuple[int, ...] = flag((0,), "The ranks that write a trace.", minimum=0)
+    profile_ranks: tuple[int, ...] = flag(
+        (), "The ranks that write a trace. Unset: all.", minimum=0
+    )
     profile_dir: str | None = flag(
         None,
         "The folder for traces. Unset: torch_profile in --tensorboard-dir, or else here.",

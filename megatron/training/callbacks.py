@@ -36,6 +36,13 @@ class Evaluation:
     metrics: Metrics
 
 
+@dataclass(frozen=True)
+class Event:
+    kind: str  # "start", "resume", "skip", "save", "stop" or "end"
+    iteration: int  # the updates done so far
+    message: str
+
+
 class Callback:
     """Every rank calls every method, so one may use collectives."""
 
@@ -47,6 +54,9 @@ class Callback:
 
     def after_evaluation(self, trainer: "Trainer", evaluation: Evaluation) -> None:
         """After each validation, and after the test."""
+
+    def on_event(self, trainer: "Trainer", event: Event) -> None:
+        """The run starts, resumes, skips an update, saves, stops early or ends."""
 
     def close(self) -> None:
         """The job is ending, well or not. Use no collectives here."""

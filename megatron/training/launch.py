@@ -24,12 +24,12 @@ from megatron.tokenizer import build_tokenizer
 from megatron.training import briefing
 from megatron.training.assembly import build_replicas, kernels_needed, seed_everything
 from megatron.training.callbacks import Callback
-from megatron.training.log_lines import LogLines, MemoryLine
 from megatron.training.planning.dry_run import dry_run
 from megatron.training.recipe import Recipe, Setup
 from megatron.training.stopping import Stopping
-from megatron.training.tensorboard import tensorboard_callbacks
+from megatron.training.timers import Timers
 from megatron.training.trainer import Trainer
+from megatron.training.watchers import build_watchers, recording_incidents, set_logging_level
 
 
 def pretrain(
@@ -65,14 +65,22 @@ def _flags_from_checkpoint(argv: Sequence[str]) -> list[str]:
     return []
 
 
-def train(config: Config, recipe: Recipe, callbacks: Sequence[Callback] = ()) -> None:
+def train(
+    config: Config,
+    recipe: Recipe,
+    callbacks: Sequence[Callback] = (),
+    *,
+    timers: Timers | None = None,
+) -> None:
     """Like `pretrain`, from a parsed config, and a failure is raised."""
+    set_logging_level(config.logging.logging_level)
     if config.planning.dry_run:
         dry_run(config, recipe)
         return
     started, signal = time.monotonic(), StopSignal()
     with contextlib.ExitStack() as stack:
         stack.enter_context(_process_settings(config.training))
+        after_job = stack.enter_context(contextlib.ExitStack())
         job = stack.enter_context(start_job(config.runtime, config.facts()))
         if config.training.exit_signal_handler:
             stack.enter_context(signal)
@@ -86,11 +94,12 @@ def train(config: Config, recipe: Recipe, callbacks: Sequence[Callback] = ()) ->
         with phase("building the model"):
             replicas = build_replicas(setup, recipe)
         briefing.describe_job(setup, replicas)
-        watchers: list[Callback] = [MemoryLine(), *callbacks]
-        if job.rank == job.world_size - 1:
-            watchers[:0] = [LogLines(setup), *tensorboard_callbacks(setup)]
+        watchers = [*build_watchers(setup, after_job), *callbacks]
         stopping = Stopping(config.training, signal, started)
-        Trainer(setup, recipe, replicas, datasets, watchers, saver, stopping).run()
+        timers = timers or Timers(config.logging.timing_log_level)
+        trainer = Trainer(setup, recipe, replicas, datasets, watchers, saver, stopping, timers)
+        with recording_incidents(trainer, after_job):
+            trainer.run()
         replicas.close()
 
 

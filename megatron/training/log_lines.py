@@ -1,18 +1,14 @@
-"""Megatron-LM's console lines, which benchmark suites parse, and --metrics-file."""
+"""Megatron-LM's console lines, which benchmark suites parse."""
 
-import json
 import math
 import resource
 from collections import defaultdict
 from datetime import datetime
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
 import torch
 
-from megatron.config.errors import UsageError
 from megatron.runtime import console
 from megatron.training.callbacks import Callback, Evaluation, Metrics, StepReport
 from megatron.training.flops import flops_per_token
@@ -32,12 +28,15 @@ def scalars(metrics: Metrics) -> dict[str, float]:
     return {name: value for name in names if isinstance(value := metrics[name], float)}
 
 
-def teraflops(setup: Setup, samples: int, seconds: float) -> float:
-    """Per second and rank."""
+def flops_per_sample(setup: Setup) -> int:
     model, length = setup.config.model, setup.config.data.seq_length
     vocabulary = model.padded_vocab_size(setup.tokenizer.vocab_size, setup.mesh.tensor.size)
-    flops = flops_per_token(model, vocabulary, length) * length * samples
-    return flops / (seconds * setup.job.world_size * 1e12)
+    return flops_per_token(model, vocabulary, length) * length
+
+
+def teraflops(setup: Setup, samples: int, seconds: float) -> float:
+    """Per second and rank."""
+    return flops_per_sample(setup) * samples / (seconds * setup.job.world_size * 1e12)
 
 
 def memory_bytes(device: torch.device) -> dict[str, int]:
@@ -71,49 +70,54 @@ class MemoryLine(Callback):
         self._due = False
 
 
-class LogLines(Callback):
-    """A line gives means over the updates since the last multiple of --log-interval."""
+class Interval:
+    """The updates since the last multiple of --log-interval."""
 
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self.reports: list[StepReport] = []
+
+    def add(self, report: StepReport) -> None:
+        if (report.iteration - 1) % self._length == 0:
+            self.reports = []
+        self.reports.append(report)
+
+    @property
+    def seconds(self) -> float:
+        return sum(report.seconds for report in self.reports)
+
+    @property
+    def samples(self) -> int:
+        return sum(report.batch_size for report in self.reports)
+
+    @property
+    def skipped(self) -> int:
+        return sum(report.grad_norm is None for report in self.reports)
+
+    def means(self) -> Metrics:
+        """Over the updates that were not skipped."""
+        values = defaultdict(list)
+        for report in self.reports:
+            if report.grad_norm is not None:
+                for name, value in report.metrics.items():
+                    values[name].append(value)
+        return {name: np.mean(series, axis=0).tolist() for name, series in values.items()}
+
+
+class LogLines(Callback):
     def __init__(self, setup: Setup) -> None:
         self._setup, self._config = setup, setup.config.logging
-        self._reports: list[StepReport] = []
-        self._path = Path(self._config.metrics_file) if self._config.metrics_file else None
-        if self._path:
-            try:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                _end_last_line(self._path)
-            except OSError as error:
-                raise UsageError(
-                    f"--metrics-file {self._path} cannot be written: {error.strerror}. "
-                    "Choose another path."
-                ) from None
+        self._interval = Interval(self._config.log_interval)
 
     def after_step(self, trainer: Trainer, report: StepReport) -> None:
-        self._reports.append(report)
-        if not report.logged:
-            return
-        reports, means = self._reports, _means(self._reports)
-        seconds, samples = sum(r.seconds for r in reports), sum(r.batch_size for r in reports)
-        console.write(self._line(report, means, seconds, samples))
-        self._append(
-            {
-                "iteration": report.iteration,
-                "loss": means.pop(MAIN_LOSS, None),
-                "grad_norm": report.grad_norm,
-                "lr": report.lr,
-                "consumed_samples": report.consumed_samples,
-                "step_seconds": seconds / len(reports),
-                "tokens_per_second": samples * self._setup.config.data.seq_length / seconds,
-                "loss_scale": report.loss_scale,
-                "skipped": sum(r.grad_norm is None for r in reports),
-                "metrics": means,
-            }
-        )
-        if report.iteration % self._config.log_interval == 0:
-            self._reports = []
+        self._interval.add(report)
+        if report.logged:
+            console.write(self._line(report))
 
-    def _line(self, last: StepReport, means: Metrics, seconds: float, samples: int) -> str:
-        reports, schedule = self._reports, self._setup.config.batches
+    def _line(self, last: StepReport) -> str:
+        interval, schedule = self._interval, self._setup.config.batches
+        reports, means = interval.reports, interval.means()
+        samples, seconds = interval.samples, interval.seconds
         throughput = (
             teraflops(self._setup, samples, seconds) if self._config.log_throughput else None
         )
@@ -128,7 +132,7 @@ class LogLines(Callback):
             ("grad norm", last.grad_norm, ".3f"),
             ("num zeros", last.num_zeros, ".1f"),
             ("params norm", last.params_norm, ".3f"),
-            ("number of skipped iterations", sum(r.grad_norm is None for r in reports), "3d"),
+            ("number of skipped iterations", interval.skipped, "3d"),
             ("number of nan iterations", sum(not r.finite_loss for r in reports), "3d"),
         ]
         return (
@@ -144,38 +148,3 @@ class LogLines(Callback):
         )
         rule = "-" * (len(line) + 1)
         console.write(f"{rule}\n{line}\n{rule}")
-        others = dict(evaluation.metrics)
-        self._append(
-            {
-                "iteration": evaluation.iteration,
-                f"{evaluation.part}_loss": others.pop(MAIN_LOSS, None),
-                "consumed_samples": evaluation.consumed_samples,
-                "metrics": others,
-            }
-        )
-
-    def _append(self, record: dict[str, Any]) -> None:
-        if self._path:
-            # JSON has no NaN, so such a value is written as null.
-            strict = json.loads(json.dumps(record), parse_constant=lambda _: None)
-            with self._path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(strict) + "\n")
-
-
-def _means(reports: list[StepReport]) -> Metrics:
-    """Over the updates that were not skipped."""
-    values = defaultdict(list)
-    for report in reports:
-        if report.grad_norm is not None:
-            for name, value in report.metrics.items():
-                values[name].append(value)
-    return {name: np.mean(series, axis=0).tolist() for name, series in values.items()}
-
-
-def _end_last_line(path: Path) -> None:
-    """A killed job may have left half a line, which must not spoil the next one."""
-    with path.open("ab+") as file:
-        if file.seekable() and file.tell():
-            file.seek(-1, 2)
-            if file.read(1) != b"\n":
-                file.write(b"\n")

@@ -1,6 +1,8 @@
 """Forward and backward over a global batch."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,14 +17,17 @@ from megatron.runtime import comm
 from megatron.training.feed import Feed
 from megatron.training.recipe import Recipe, Setup
 from megatron.training.tally import Tally
+from megatron.training.timers import Timers
 
 
 class Passes:
     """Losses are weighted so that summing gradients over micro-batches and replicas is enough."""
 
-    def __init__(self, setup: Setup, recipe: Recipe, replicas: Replicas, tally: Tally) -> None:
+    def __init__(
+        self, setup: Setup, recipe: Recipe, replicas: Replicas, tally: Tally, timers: Timers
+    ) -> None:
         self._config, self._mesh = setup.config, setup.mesh
-        self._recipe, self._replicas, self._tally = recipe, replicas, tally
+        self._recipe, self._replicas, self._tally, self._timers = recipe, replicas, tally, timers
         config, mesh = self._config, self._mesh
         pieces = mesh.context.size * (mesh.tensor.size if mesh.sequence_parallel else 1)
         length, micro = config.data.seq_length, config.training.micro_batch_size
@@ -34,8 +39,10 @@ class Passes:
         """Leave the gradients, times `loss_scale`, in the replicas' portions."""
         self._loss_weight.fill_(loss_scale * self._config.training.micro_batch_size / batch_size)
         self._replicas.start_update()
-        self._run(feed, batch_size, training=True)
-        self._replicas.finish_gradients()
+        with self._timers("forward-backward", 1):
+            self._run(feed, batch_size, training=True)
+        with self._timers("all-grads-sync", 1):
+            self._replicas.finish_gradients()
 
     def evaluate(self, feed: Feed, batch_size: int) -> None:
         with torch.no_grad():
@@ -51,7 +58,7 @@ class Passes:
             self._mesh.pipeline.size, len(chunks), count, zero_bubble=zero_bubble, training=training
         )
         forward = functools.partial(self._forward, feed)
-        Pipeline(self._replicas, self._shape, self._dtype, forward).run(schedule)
+        Pipeline(self._replicas, self._shape, self._dtype, forward, self._timed).run(schedule)
         self._replicas.wait_for_weights()
         feed.finish_step(count)
         self._tally.count("out of data", feed.ran_out)
@@ -64,8 +71,8 @@ class Passes:
         last = chunk == len(self._replicas.chunks) - 1 and pipeline.rank == pipeline.size - 1
         if received is not None:
             model.set_input_tensor(received)
-        with side_losses.collecting() as side:
-            output, loss_function = self._recipe.forward_step(feed.iterator(micro_batch), model)
+        with side_losses.collecting() as side, self._timed("forward-compute"):
+            output, loss_function = self._recipe.forward_step(self._read(feed, micro_batch), model)
             if last:
                 side.losses.append(self._main_loss(loss_function(output)))
         for metric in side.metrics:
@@ -74,6 +81,18 @@ class Passes:
         if loss is not None:
             self._tally.count("non-finite losses", ~loss.isfinite().all())
         return None if last else output, loss
+
+    def _read(self, feed: Feed, micro_batch: int) -> Iterator[Any]:
+        items = feed.iterator(micro_batch)
+        with self._timed("batch-generator"):
+            item = next(items)
+        yield item
+        yield from items
+
+    def _timed(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """A part of a micro-batch's work. An evaluation is timed only as a whole."""
+        training = self._replicas.chunks[0].training
+        return self._timers(name, 2) if training else contextlib.nullcontext()
 
     def _main_loss(self, result: tuple[Any, ...]) -> Tensor:
         """This rank's share of the micro-batch's mean loss."""

@@ -19,12 +19,13 @@ from megatron.parallel.random import restore_streams, seed_dropout, stream_state
 from megatron.parallel.replicas import Replicas
 from megatron.runtime import console
 from megatron.runtime.progress import phase
-from megatron.training.callbacks import Callback, Evaluation, Metrics, StepReport
+from megatron.training.callbacks import Callback, Evaluation, Event, Metrics, StepReport
 from megatron.training.feed import Feed
 from megatron.training.passes import Passes
 from megatron.training.recipe import Recipe, Setup
 from megatron.training.stopping import Stopping
 from megatron.training.tally import Tally
+from megatron.training.timers import Timers
 
 _COUNTERS = ("gradient", "weights", "zeros", "tokens", "non-finite losses", "out of data")
 _HOPELESS_SKIPS = 50
@@ -42,9 +43,10 @@ class Trainer:
         callbacks: Sequence[Callback],
         saver: Saver,
         stopping: Stopping,
+        timers: Timers,
     ) -> None:
         config = self.config = setup.config
-        self.setup, self.replicas = setup, replicas
+        self.setup, self.replicas, self.callbacks, self.timers = setup, replicas, callbacks, timers
         self.iteration = self.consumed_samples = self.consumed_valid_samples = 0
         self.schedule = RateSchedule.from_flags(config.schedule, config.batches)
         self.loss_scale = LossScale(config.precision)
@@ -55,9 +57,9 @@ class Trainer:
             offload=config.parallel.optimizer_cpu_offload,
         )
         self._datasets = dict(zip(("training", "validation", "test"), datasets, strict=True))
-        self._callbacks, self._saver, self._stopping = callbacks, saver, stopping
+        self._saver, self._stopping = saver, stopping
         self._tally = Tally(setup.job, setup.mesh, [*_COUNTERS, *Stopping.COUNTERS])
-        self._passes = Passes(setup, recipe, replicas, self._tally)
+        self._passes = Passes(setup, recipe, replicas, self._tally, timers)
         # For state that no gradient moves, such as a router's selection bias.
         modules: list[Any] = [module for chunk in replicas.chunks for module in chunk.modules()]
         self._after_update = [m.after_update for m in modules if hasattr(m, "after_update")]
@@ -68,12 +70,15 @@ class Trainer:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._close_feeds)
             self._resume()
-            for callback in self._callbacks:
+            for callback in self.callbacks:
                 cleanup.callback(callback.close)
                 callback.before_training(self)
+            kind = "resume" if self.iteration else "start"
+            self._tell(kind, f"The job began, with a world size of {self.config.world_size}.")
             if self.config.training.skip_train or self._train():
                 self._evaluate("validation", final=True)
                 self._evaluate("test", final=True)
+                self._tell("end", "The run is complete.")
 
     def request_stop(self) -> None:
         """Save and stop after the next update. One rank's request is enough."""
@@ -88,8 +93,11 @@ class Trainer:
                 report = self._step()
                 self.setup.job.end_step()
                 progress.advance()
-                for callback in self._callbacks:
+                for callback in self.callbacks:
                     callback.after_step(self, report)
+                if report.grad_norm is None:
+                    what = "gradient" if report.finite_loss else "loss"
+                    self._tell("skip", f"The update was skipped: its {what} was not finite.")
                 self._tidy_up()
                 if self._every(config.parallel.check_weight_hash_across_dp_replicas_interval):
                     check_for_drift(self.replicas, self.setup.job, self.iteration)
@@ -100,6 +108,7 @@ class Trainer:
                     self._save()
                 if self._stopping.reason:
                     console.say(f"Exiting at iteration {self.iteration}: {self._stopping.reason}.")
+                    self._tell("stop", f"Stopped early: {self._stopping.reason}.")
                     return False
         self._save()
         return True
@@ -128,7 +137,8 @@ class Trainer:
         norm = pooled["gradient"].sqrt() * unscale
         clip = ((config.optimizer.clip_grad or math.inf) / (norm + 1e-6)).clamp(max=1)
         skip = ~norm.isfinite() | (pooled["non-finite losses"] + pooled["out of data"] > 0)
-        self.optimizer.step(self.schedule, unscale * clip, skip)
+        with self.timers("optimizer", 1):
+            self.optimizer.step(self.schedule, unscale * clip, skip)
         grad_norm, skipped = torch.stack([norm, skip]).tolist()
         counters, metrics = tally.read()
 
@@ -211,7 +221,7 @@ class Trainer:
             self._close_feeds(part)
             self.consumed_valid_samples = 0
         feed = self._feed(part, self.consumed_valid_samples if part == "validation" else 0)
-        with phase(part, total=batches, unit="batch") as progress:
+        with phase(part, total=batches, unit="batch") as progress, self.timers("evaluate", 1):
             for _ in range(batches):
                 self._passes.evaluate(feed, size)
                 progress.advance()
@@ -224,8 +234,12 @@ class Trainer:
 
     def _announce(self, part: str, final: bool, metrics: Metrics) -> None:
         evaluation = Evaluation(self.iteration, self.consumed_samples, part, final, metrics)
-        for callback in self._callbacks:
+        for callback in self.callbacks:
             callback.after_evaluation(self, evaluation)
+
+    def _tell(self, kind: str, message: str) -> None:
+        for callback in self.callbacks:
+            callback.on_event(self, Event(kind, self.iteration, message))
 
     def _state(self) -> TrainingState:
         return TrainingState(
@@ -246,8 +260,11 @@ class Trainer:
     def _save(self) -> None:
         if self.config.checkpoint.save and self.iteration != self._saved_iteration:
             self.replicas.wait_for_weights()
-            self._saver.save(self._state())
+            with self.timers("save-checkpoint", 1):
+                self._saver.save(self._state())
             self._saved_iteration = self.iteration
+            verb = "Began saving" if self.config.checkpoint.async_save else "Saved"
+            self._tell("save", f"{verb} a checkpoint in {self.config.checkpoint.save}.")
 
     def _resume(self) -> None:
         setup = self.setup
