@@ -21,7 +21,7 @@ from megatron.training import Callback, Recipe, pretrain
 FLAGS = """
     --num-layers 4 --hidden-size 256 --num-attention-heads 4 --seq-length 128
     --max-position-embeddings 128 --tokenizer-type NullTokenizer --vocab-size 4096 --mock-data
-    --micro-batch-size 4 --global-batch-size 8 --train-iters 23 --lr 1e-3 --eval-iters 0
+    --micro-batch-size 4 --global-batch-size 8 --train-iters 13 --lr 1e-3 --eval-iters 0
     --num-workers 0 --tensor-model-parallel-size 2
 """
 WARM_UP = 3
@@ -33,14 +33,14 @@ def watchdog_seconds() -> float:
 
 
 def seconds_to_record(device: torch.device) -> float:
-    """The same all-reduce through the recorded group and straight to its backend, in turns."""
-    group: Any = dist.group.WORLD
+    """The same all-reduce with and without the recording, in turns."""
     tensors, options = [torch.zeros(8, device=device)], dist.AllreduceOptions()
-    costs: dict[Any, list[float]] = {group: [], group._get_backend(device): []}
-    for _ in range(500):
-        for target, samples in costs.items():
+    methods: Any = dist.ProcessGroup.allreduce, dist.Work.wait
+    costs: dict[Any, list[float]] = {methods: [], tuple(m.__wrapped__ for m in methods): []}
+    for _ in range(300):
+        for (start, wait), samples in costs.items():
             began = time.thread_time()
-            target.allreduce(tensors, options).wait()
+            wait(start(dist.group.WORLD, tensors, options))
             samples.append(time.thread_time() - began)
     recorded, bare = map(statistics.median, costs.values())
     return recorded - bare

@@ -3,10 +3,13 @@
 import contextlib
 import sys
 import time
+from collections.abc import Callable
 from typing import TextIO
 
 _rank = 0
 _last_write = 0.0
+# Called with the kind and the message of each incident that this rank prints, from any thread.
+listeners: list[Callable[[str, str], None]] = []
 
 
 def set_rank(rank: int) -> None:
@@ -49,3 +52,10 @@ def warn(message: str, *, every_rank: bool = False) -> None:
     """Print a warning on stderr, from rank 0 unless it is about the calling rank."""
     if every_rank or speaks():
         note(f"WARNING: {message}")
+
+
+def incident(kind: str, message: str) -> None:
+    """Tell the listeners of a "stall", "recovered", "straggler" or "failure"."""
+    for listener in list(listeners):
+        with contextlib.suppress(Exception):
+            listener(kind, message)

@@ -78,7 +78,9 @@ def recording(
         def wrap(owner: type, name: str, wrapper: Callable[..., Any], *settings: Any) -> None:
             if name in vars(owner):
                 stack.callback(setattr, owner, name, vars(owner)[name])
-                setattr(owner, name, wrapper(getattr(owner, name), *settings))
+                wrapped = wrapper(getattr(owner, name), *settings)
+                wrapped.__wrapped__ = getattr(owner, name)
+                setattr(owner, name, wrapped)
 
         for method, settings in _METHODS.items():
             wrap(group_class, method, _recorded, *settings)
@@ -146,9 +148,8 @@ def _recorded(method: Any, kind: str, position: int | None, sized: bool) -> Any:
 
 def _settings(kind: str, options: Any, known: _Known) -> str:
     """The arguments, besides the tensor, on which all ranks must agree."""
-    if kind == "all_reduce" and hasattr(options, "reduceOp"):
-        reduction = options.reduceOp
-        return "" if reduction == dist.ReduceOp.SUM else f", {reduction.op.name.lower()}"
+    if kind == "all_reduce" and isinstance(options, dist.AllreduceOptions):
+        return _reduction(options.reduceOp.op)
     if kind in ("broadcast", "reduce", "gather", "scatter") and hasattr(options, "rootRank"):
         return f", root rank {known.ranks[options.rootRank]}"
     return ""
@@ -211,6 +212,11 @@ def _flat(value: Any) -> list[Any]:
     if len(value) == 1 and isinstance(value[0], torch.Tensor):
         return value
     return [tensor for item in value for tensor in _flat(item)]
+
+
+@functools.cache
+def _reduction(op: Any) -> str:
+    return "" if op.name == "SUM" else f", {op.name.lower()}"
 
 
 @functools.cache

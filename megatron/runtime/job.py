@@ -24,6 +24,7 @@ from megatron.runtime import (
     intercept,
     phrases,
     preflight,
+    processes,
     progress,
     record,
     signals,
@@ -291,6 +292,7 @@ def _connect(
 
     if backend == "gloo":
         stack.enter_context(signals.slow_abort())
+        stack.enter_context(processes.sharing_cores(job.local_world_size))
     else:
         record.active.device = devices.CudaStreams(job.device)
         if preflight.gpu_sharers(surveys, job.members):

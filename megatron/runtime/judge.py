@@ -95,7 +95,9 @@ class Judge:
 
         if self._stalled_since is not None and idle < now - self._stalled_since - 2 * self._tick:
             lasted = phrases.duration(now - self._stalled_since - idle)
-            console.note(f"The job is making progress again, after {lasted}.")
+            message = f"The job is making progress again, after {lasted}."
+            console.note(message)
+            console.incident("recovered", message)
             self._stalled_since = None
         self._name_stragglers()
         self._tell_who_waits(now)
@@ -123,7 +125,7 @@ class Judge:
             self._stalled_since = now - idle
             limit = phrases.duration(self._config.timeout_seconds)
             ending = f"The job goes on if this clears, and ends after {limit} if not."
-            console.warn(self._verdict(stalled, silent, ending).message, every_rank=True)
+            _warn("stall", self._verdict(stalled, silent, ending).message)
         return None
 
     def _proof(self, silent: dict[int, float], now: float) -> Verdict | None:
@@ -233,11 +235,11 @@ class Judge:
             if found:
                 self._slowness |= found
                 ratio = max(found.values())
-                console.warn(
+                _warn(
+                    "straggler",
                     f"Straggler{self._when()}: the work of a step takes {ratio:.1f}x as long on "
                     f"{who(found, self._members)} as on its peers ({ratio * typical:.3g} s "
                     f"against {typical:.3g} s). The job goes on at that pace.",
-                    every_rank=True,
                 )
 
     def _tell_who_waits(self, now: float) -> None:
@@ -259,3 +261,8 @@ class Judge:
                 f"waiting for {who(working, self._members)}: {beats[working[0]]['phase']}"
             )
             self.notice = [now, waiting[0], text]
+
+
+def _warn(kind: str, message: str) -> None:
+    console.warn(message, every_rank=True)
+    console.incident(kind, message)

@@ -63,7 +63,7 @@ def differences(
     flat = [(ranks, dict(_flatten(values))) for ranks, values in facts]
     lines = []
     for name in dict.fromkeys(name for _, values in flat for name in values):
-        holders = defaultdict(list)
+        holders: dict[str, list[int]] = defaultdict(list)
         for ranks, values in flat:
             holders[json.dumps(values[name]) if name in values else "absent"] += ranks
         if len(holders) > 1:

@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -70,6 +70,17 @@ def out_of_memory_kills() -> int:
             if line.startswith("oom_kill "):
                 return int(line.split()[1])
     return 0
+
+
+@contextlib.contextmanager
+def sharing_cores(ranks: int) -> Iterator[None]:
+    """With more ranks than cores, keep gloo's threads from pre-empting the ranks they wait for."""
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(AttributeError, OSError):  # not Linux, or not allowed
+            if ranks > len(os.sched_getaffinity(0)) and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def exit_now(status: int, also: Iterable[Member] = ()) -> NoReturn:

@@ -260,6 +260,8 @@ class Watchdog:
                 self._store_error = self._store_error or error
                 if verdict.status:
                     failure.print_once(text)
+            if verdict.author == self._rank and verdict.status:
+                console.incident("failure", verdict.message)
             self._adopt(verdict)
             return verdict
 

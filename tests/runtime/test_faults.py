@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import all_reduce as imported_early
 
-from megatron.runtime import comm, progress
+from megatron.runtime import comm, console, progress
 from tests.ranks import Ranks
 from tests.runtime.jobs import is_gone, line_of, running, shorten_timeouts, work_until
 
@@ -266,6 +266,7 @@ def test_one_rank_has_a_watchdog_too():
 
 
 def _straggle(gate):
+    console.listeners.append(lambda kind, message: print("incident:", kind))
     with running() as job:
         # Stage 1 is ranks 2 and 3. It is slower than stage 0 by design.
         comm.new_group("pipeline", [[0, 2], [1, 3]], job.rank)
@@ -281,7 +282,7 @@ def _straggle(gate):
 
 def test_a_straggler_is_reported_and_left_alone(tmp_path):
     with Ranks(4, _straggle, tmp_path / "gate") as ranks:
-        ranks.wait_for("Straggler")
+        ranks.wait_for("incident: straggler")
         (tmp_path / "gate").touch()
         assert ranks.wait(120) == [0] * 4
         found = re.findall(r"takes ([\d.]+)x as long on rank (\d)", ranks.output())

@@ -26,7 +26,7 @@ from tests.shared_data import ROOT
 @pytest.fixture
 def flags(tmp_path):
     corpus = jobs.short_documents(tmp_path)
-    return lambda *more: jobs.flags(f"--fused-kernels off {corpus}", *more)
+    return lambda *more: jobs.flags(f"--fused-kernels off --num-layers 2 {corpus}", *more)
 
 
 def saved(folder):

@@ -10,7 +10,7 @@ from tests.ranks import Ranks, run_ranks
 from tests.runtime.hosts import move_in, two_hosts
 from tests.runtime.jobs import running, shorten_timeouts
 
-PLAIN = "--fused-kernels off"
+PLAIN = "--fused-kernels off --num-layers 2 --global-batch-size 4"
 
 
 def _train(argv):
