@@ -19,6 +19,8 @@ COMMANDS = {
     "doctor": "check this machine or, under a launcher, the cluster",
     "convert": "convert a checkpoint to Keel's or Hugging Face's format",
     "generate": "sample text from a checkpoint",
+    "plan": "rank the layouts that fit a number of GPUs",
+    "report": "draw the metrics files of runs on one HTML page",
 }
 
 

@@ -111,8 +111,16 @@ class LogLines(Callback):
 
     def after_step(self, trainer: Trainer, report: StepReport) -> None:
         self._interval.add(report)
-        if report.logged:
-            console.write(self._line(report))
+        if not report.logged:
+            return
+        lines = [self._line(report)]
+        if self._setup.config.model.moe_per_layer_logging:
+            lines += [
+                f"    {name}: {' '.join(f'{x:.3f}' for x in np.ravel(value))}"
+                for name, value in self._interval.means().items()
+                if isinstance(value, list)
+            ]
+        console.write("\n".join(lines))
 
     def _line(self, last: StepReport) -> str:
         interval, schedule = self._interval, self._setup.config.batches

@@ -11,6 +11,7 @@ import torch
 
 from megatron.checkpoint import Saver, TrainingState, load_state
 from megatron.config.errors import RunError
+from megatron.model.expert_load import load_summary
 from megatron.optimizer.loss_scale import LossScale
 from megatron.optimizer.optimizer import Optimizer
 from megatron.optimizer.schedule import RateSchedule
@@ -141,6 +142,7 @@ class Trainer:
             self.optimizer.step(self.schedule, unscale * clip, skip)
         grad_norm, skipped = torch.stack([norm, skip]).tolist()
         counters, metrics = tally.read()
+        metrics |= load_summary(metrics)
 
         self._check_data("training", counters)
         self._skips_in_a_row = self._skips_in_a_row + 1 if skipped else 0

@@ -62,9 +62,8 @@ def recording_incidents(trainer: Trainer, after_job: contextlib.ExitStack) -> It
         if file:
             file.record(Event(kind, trainer.iteration, message))
 
-    listeners = getattr(console, "listeners", [])
-    listeners.append(record)
-    after_job.callback(listeners.remove, record)
+    console.listeners.append(record)
+    after_job.callback(console.listeners.remove, record)
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:

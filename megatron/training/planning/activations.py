@@ -153,12 +153,18 @@ class Activations:
         hidden, rows = model.hidden_size, shapes.routed_rows
         width = model.moe_ffn_hidden_size / shapes.mesh.expert_tensor.size
         first = (2 if model.swiglu else 1) * width
-        router = shapes.row_share * self._wide * 3 * model.num_experts
-        routed = Need(
-            router + rows * (2 * hidden + first + width),
-            rows * max(first, hidden + width),
-            rows * (2 * hidden + first + width),
+        # An expert layer's weight gradient is made whole before it is added.
+        gradient = model.num_experts / shapes.mesh.expert.size * hidden / shapes.tokens
+        passing = max(
+            rows * width + gradient * width,
+            rows * (first - hidden),
+            rows * -width + gradient * first,
+            rows * hidden * (1 if shapes.mesh.expert.size > 1 else 0),
         )
+        router = shapes.row_share * model.num_experts * (2 if model.balancing_coefficients else 1)
+        indices = rows * (10 if shapes.mesh.expert.size > 1 else 6)
+        stored = rows * (2 * hidden + first + width)
+        routed = Need(stored + self._wide * (router + indices), passing, stored)
         if not model.moe_shared_expert_intermediate_size:
             return routed
         shared = self._mlp(model.moe_shared_expert_intermediate_size)

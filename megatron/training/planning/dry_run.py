@@ -1,6 +1,5 @@
 """--dry-run: the plan of a job, from its flags alone."""
 
-import math
 import os
 from collections.abc import Iterator
 
@@ -18,6 +17,7 @@ from megatron.training import briefing
 from megatron.training.flops import flops_per_token
 from megatron.training.planning.estimate import (
     Estimate,
+    Plan,
     bubble,
     estimate_job,
     micro_batches,
@@ -49,7 +49,7 @@ def dry_run(config: Config, recipe: Recipe) -> None:
     tokenizer, assumption = find_tokenizer(config.tokenizer)
     device_type = "cpu" if config.runtime.device == "cpu" else "cuda"
     try:
-        estimates, parameters = estimate_job(config, recipe, tokenizer, device_type)
+        plan = estimate_job(config, recipe, tokenizer, device_type)
     except KeelError:
         raise
     except Exception as error:  # a fork's provider may need a GPU, or its process groups
@@ -59,10 +59,10 @@ def dry_run(config: Config, recipe: Recipe) -> None:
             f"The model provider cannot be called without a job ({type(error).__name__}: {error}). "
             "The plan is for the model that the flags describe."
         )
-        estimates, parameters = estimate_job(config, Recipe(), tokenizer, device_type)
-    data = describe_data(config.data, config.sample_counts)
+        plan = estimate_job(config, Recipe(), tokenizer, device_type)
+    estimates, data = plan.estimates, describe_data(config.data, config.sample_counts)
     sections = [
-        _model(config, parameters, tokenizer.vocab_size, assumption),
+        _model(config, plan, tokenizer.vocab_size, assumption),
         _run(config, tokenizer.vocab_size, len(estimates[0].stages)),
         _memory(config, estimates, device_type),
         _traffic(estimates),
@@ -74,14 +74,15 @@ def dry_run(config: Config, recipe: Recipe) -> None:
     console.say(f"\nDry run: the flags are valid for a world size of {config.world_size}.")
 
 
-def find_tokenizer(config: TokenizerConfig) -> tuple[Tokenizer, str]:
+def find_tokenizer(config: TokenizerConfig, *, quiet: bool = False) -> tuple[Tokenizer, str]:
     """The tokenizer if its files are here. Otherwise a stand-in, and a note that says so."""
     try:
         if config.family == "huggingface" and not os.path.exists(config.tokenizer_model or ""):
             raise UsageError(f"{config.tokenizer_model} is not here, and a plan fetches nothing.")
         return build_tokenizer(config), ""
     except UsageError as error:
-        console.warn(str(error))
+        if not quiet:
+            console.warn(str(error))
     if config.vocab_size:
         return NullTokenizer(config.vocab_size), " (assumed, from --vocab-size)"
     usual = _USUAL_VOCABULARY.get(config.family, _LARGE_VOCABULARY) + config.vocab_extra_ids
@@ -90,14 +91,13 @@ def find_tokenizer(config: TokenizerConfig) -> tuple[Tokenizer, str]:
 
 def _model(
     config: Config,
-    parameters: dict[str, tuple[tuple[int, ...], bool]],
+    plan: Plan,
     vocab_size: int,
     assumption: str,
 ) -> Iterator[str]:
     model, parallel = config.model, config.parallel
-    total = sum(math.prod(shape) for shape, _ in parameters.values())
-    active = ""
-    if experts := sum(math.prod(shape) for shape, expert in parameters.values() if expert):
+    total, active = plan.parameters, ""
+    if experts := plan.expert_parameters:
         idle = experts * (model.num_experts - model.moe_router_topk) // model.num_experts
         active = f", {total - idle:,} active per token,"
     yield (

@@ -1,8 +1,10 @@
 """A rank's memory and traffic over one update."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +20,7 @@ from megatron.training.planning.activations import Activations, Shapes
 from megatron.training.planning.ranks import imagined_mesh
 from megatron.training.planning.state import (
     State,
+    direction_bytes,
     element_bytes,
     is_fully_sharded,
     state_of,
@@ -28,6 +31,7 @@ from megatron.training.recipe import Recipe, Setup
 
 # A GPU also holds CUDA's context and NCCL's buffers, and its allocator loses some to fragments.
 _RESERVED_BYTES, _FRAGMENTED = 3 << 30, 0.05
+_MUON_WAVE_ELEMENTS = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -102,15 +106,24 @@ class Estimator:
             after = state.gradients // 2
         if config.optimizer.optimizer == "sgd" or config.kernels.turned_off_by("adam"):
             after = max(after, 0 if state.host else 4 * state.largest_portion)
+        if state.orthogonalized:
+            # Muon takes a wave of directions at a time, and makes several copies of its own share.
+            wave = min(state.orthogonalized, _MUON_WAVE_ELEMENTS)
+            split = config.parallel.use_distributed_optimizer or config.parallel.use_torch_fsdp2
+            share = max(wave if split else wave // mesh.replicas.size, state.largest_matrix)
+            after = max(after, direction_bytes(config) * (wave + 3 * share))
         return (int(kept), int(working)) if kept + working >= after else (0, after)
 
 
-def estimate_job(
-    config: Config, recipe: Recipe, tokenizer: Tokenizer, device_type: str
-) -> tuple[list[Estimate], dict[str, tuple[tuple[int, ...], bool]]]:
-    """An estimate per pipeline rank; and each parameter's shape, and whether it is an expert's."""
+class Plan(NamedTuple):
+    estimates: list[Estimate]  # by pipeline rank
+    parameters: int
+    expert_parameters: int
+
+
+def estimate_job(config: Config, recipe: Recipe, tokenizer: Tokenizer, device_type: str) -> Plan:
     estimator = Estimator(config, imagined_mesh(config), tokenizer.vocab_size, device_type)
-    estimates, parameters = [], {}
+    estimates, placements = [], {}
     for rank in range(config.parallel.pipeline_model_parallel_size):
         mesh = imagined_mesh(config, rank)
         setup = Setup(config, Job(world_size=config.world_size), mesh, tokenizer)
@@ -119,7 +132,6 @@ def estimate_job(
             chunks = [recipe.model(setup, stage) for stage in stages]
         estimates.append(estimator.of_rank(rank, stages, state_of(chunks, config, mesh)))
         for chunk in chunks:
-            for name, weight in chunk.named_parameters():
-                placement = placement_of(weight, mesh)
-                parameters[name] = placement.shape, placement.expert
-    return estimates, parameters
+            placements |= {n: placement_of(w, mesh) for n, w in chunk.named_parameters()}
+    counts = [(math.prod(where.shape), where.expert) for where in placements.values()]
+    return Plan(estimates, sum(n for n, _ in counts), sum(n for n, expert in counts if expert))

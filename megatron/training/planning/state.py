@@ -5,11 +5,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 
 from megatron.config import Config
+from megatron.optimizer.muon import is_hidden_matrix
+from megatron.optimizer.newton_schulz import working_type
 from megatron.optimizer.rules import RULES
-from megatron.parallel.buckets import bucket_elements, fill_buckets
+from megatron.parallel.buckets import ALIGNMENT, Named, bucket_elements, fill_buckets
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.placement import Placement, placement_of
 from megatron.parallel.replicas import layers_of
@@ -25,6 +28,8 @@ class State:
     optimizer: int = 0  # with the fp32 master weights
     host: int = 0  # the same, if it is offloaded
     updated_elements: int = 0
+    orthogonalized: int = 0  # those of them that Muon updates
+    largest_matrix: int = 0  # the elements of a whole one of Muon's
     outside_layers: int = 0  # elements that FSDP2 keeps gathered during a pass
     largest_layer: int = 0  # elements that FSDP2 gathers at once
     largest_portion: int = 0  # elements
@@ -40,8 +45,10 @@ class State:
         self.optimizer += times * other.optimizer
         self.host += times * other.host
         self.updated_elements += times * other.updated_elements
+        self.orthogonalized += times * other.orthogonalized
         self.outside_layers += times * other.outside_layers
         if times:
+            self.largest_matrix = max(self.largest_matrix, other.largest_matrix)
             self.largest_layer = max(self.largest_layer, other.largest_layer)
             self.largest_portion = max(self.largest_portion, other.largest_portion)
         for group, size in other.sent.items():
@@ -56,8 +63,13 @@ def wire_bytes(config: Config) -> int:
     return 2 if config.precision.grad_reduce_in_bf16 else 4
 
 
+def direction_bytes(config: Config) -> int:
+    device = torch.device("cpu" if config.runtime.device == "cpu" else "cuda")
+    return working_type(config.optimizer, device).itemsize
+
+
 def is_fully_sharded(mesh: Mesh) -> bool:
-    return mesh.config.use_torch_fsdp2 and mesh.replicas.size > 1
+    return mesh.config.use_torch_fsdp2 and max(mesh.replicas.size, mesh.expert_replicas.size) > 1
 
 
 def ring(size: int, group: Group) -> int:
@@ -80,44 +92,88 @@ def _bucketed(chunk: nn.Module, config: Config, mesh: Mesh) -> Iterator[State]:
         replicas = placement.groups(mesh)[1]
         parts = replicas.size if config.parallel.use_distributed_optimizer else 1
         elements = bucket_elements(bucket, parts)
-        state = _portion(elements // parts, placement, config, mesh, is_master=size == 4)
+        own = elements // parts
+        state = _sums(own, placement, mesh)
         state.weights, state.gradients = size * elements, 4 * elements
         back = size if parts > 1 else wire_bytes(config)
         state.sent[replicas.name] += ring(elements * (wire_bytes(config) + back), replicas)
         yield state
+        if not any(_by_muon(named, chunk, config) for named in bucket):
+            yield _optimizer(own, config, is_master=size == 4)
+            continue
+        for named in bucket:  # Muon keeps its state by parameter, without the padding
+            count = min(max(own, 0), named[1].numel())
+            own -= -(-named[1].numel() // ALIGNMENT) * ALIGNMENT
+            yield _parameter(named, count, chunk, config, mesh, is_master=size == 4)
     yield State(weights=size * sum(w.numel() for w in chunk.parameters() if not w.requires_grad))
 
 
 def _sharded(chunk: nn.Module, config: Config, mesh: Mesh) -> Iterator[State]:
     """The shards are the fp32 master weights. Every micro-batch gathers and reduces."""
     layers = [list(layer.parameters()) for _, layer in layers_of(chunk)]
-    inside = {weight for layer in layers for weight in layer}
+    inside, shared = {weight for layer in layers for weight in layer}, set()
     micro_batches = config.batches.final_size // config.batches.round_size
-    for weight in chunk.parameters():
+    for name, weight in chunk.named_parameters():
         placement = placement_of(weight, mesh)
-        replicas, (rows, *rest) = placement.groups(mesh)[1], placement.local_shape
-        own = -(-rows // replicas.size) * math.prod(rest)
+        replicas, shape = placement.groups(mesh)[1], placement.local_shape
+        rows = math.prod(shape[: 2 if placement.expert and len(shape) == 3 else 1])
+        own = -(-rows // replicas.size) * (weight.numel() // rows)
+        size = 4 if replicas.size > 1 else element_bytes(config)
         state, moved = State(), element_bytes(config) * (2 if weight in inside else 1)
         if weight.requires_grad:
-            state = _portion(own, placement, config, mesh, is_master=True)
+            named = name, weight, placement
+            yield _parameter(named, own, chunk, config, mesh, is_master=size == 4)
+            state = _sums(own, placement, mesh)
             state.gradients, moved = 4 * own, moved + wire_bytes(config)
-        state.weights = 4 * own
-        state.outside_layers = 0 if weight in inside else weight.numel()
-        state.sent[replicas.name] += micro_batches * own * (replicas.size - 1) * moved
+        state.weights = size * own
+        if replicas.size > 1:
+            shared.add(weight)
+            state.outside_layers = 0 if weight in inside else weight.numel()
+            state.sent[replicas.name] += micro_batches * own * (replicas.size - 1) * moved
         yield state
-    yield State(largest_layer=max((sum(w.numel() for w in layer) for layer in layers), default=0))
+    sizes = (sum(weight.numel() for weight in layer if weight in shared) for layer in layers)
+    yield State(largest_layer=max(sizes, default=0))
 
 
-def _portion(
-    elements: int, placement: Placement, config: Config, mesh: Mesh, *, is_master: bool
+def _by_muon(named: Named, chunk: nn.Module, config: Config) -> bool:
+    name, _, placement = named
+    return config.optimizer.optimizer == "muon" and is_hidden_matrix(
+        name, placement, chunk.get_submodule(name.rpartition(".")[0])
+    )
+
+
+def _parameter(
+    named: Named, own: int, chunk: nn.Module, config: Config, mesh: Mesh, *, is_master: bool
 ) -> State:
-    """The optimizer's share of weights that this rank updates as one flat tensor."""
+    """The optimizer's state for `own` elements of one parameter."""
+    if not _by_muon(named, chunk, config):
+        return _optimizer(own, config, is_master=is_master)
+    _, weight, placement = named
+    state = _optimizer(own, config, is_master=is_master, moments=1)
+    state.orthogonalized, state.largest_matrix = own, math.prod(placement.shape[-2:])
+    # A direction goes to the rank that orthogonalises it, and the result comes back.
+    (tensor, replicas), size = placement.groups(mesh), direction_bytes(config)
+    share = size * weight.numel() // replicas.size
+    split = config.parallel.use_distributed_optimizer or config.parallel.use_torch_fsdp2
+    state.sent[replicas.name] += ring(share * (2 if split else replicas.size), replicas)
+    cut = placement.across_tensor == "split"
+    state.sent[tensor.name] += ring(share * (2 if cut else 1), tensor)
+    return state
+
+
+def _optimizer(elements: int, config: Config, *, is_master: bool, moments: int = 0) -> State:
     state = State(updated_elements=elements, largest_portion=elements)
-    moments = len(RULES[config.optimizer.optimizer].state_names)
+    moments = moments or len(RULES[config.optimizer.optimizer].state_names)
     if config.parallel.optimizer_cpu_offload:
         state.host = 4 * elements * (moments + 1)
     else:
         state.optimizer = 4 * elements * (moments + (not is_master))
+    return state
+
+
+def _sums(elements: int, placement: Placement, mesh: Mesh) -> State:
+    """What a gradient costs after the replicas have summed it."""
+    state = State()
     if placement.across_tensor == "partial":
         tensor = placement.groups(mesh)[0]
         state.sent[tensor.name] += 2 * ring(4 * elements, tensor)

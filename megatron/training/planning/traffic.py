@@ -59,7 +59,10 @@ class Traffic:
         shapes, mesh = self._shapes, self._mesh
         rows = int(shapes.unit * self._model.hidden_size * shapes.routed_rows)
         trips = count * (4 + 2 * again)
-        sent["expert"] += trips * ring(rows // mesh.expert_tensor.size, mesh.expert)
-        sent["expert_tensor"] += trips * ring(rows, mesh.expert_tensor)
+        sent["expert"] += trips * ring(rows, mesh.expert)
+        # Ranks that share an expert first pool their tokens, with the picks and their weights.
+        picks = shapes.tokens * shapes.row_share * self._model.moe_router_topk
+        pooled = trips * shapes.unit * shapes.residual + count * picks * (16 + 12 * again)
+        sent["expert_tensor"] += int(pooled) * (mesh.expert_tensor.size - 1)
         if self._model.moe_shared_expert_intermediate_size:
             self._mlp(sent, count, again)

@@ -1,0 +1,1 @@
+"""The parts of `megatron report`. None imports torch."""
