@@ -37,7 +37,7 @@ FAULTS = (
     "frozen",
     "stuck",
 )
-COMPLAINT = re.compile("ERROR|WARNING: (Stalled|.* lost)|Error|terminate called")
+COMPLAINTS = {True: "ERROR:|WARNING: Stalled", False: "Error|terminate called"}  # Keel, plain
 
 
 def train(fault: str, folder: Path) -> None:
@@ -102,7 +102,9 @@ def launch(keel: bool, fault: str, folder: Path) -> list[multiprocessing.process
     return ranks
 
 
-def watch(ranks: list[multiprocessing.process.BaseProcess], folder: Path) -> tuple[str, str, str]:
+def watch(
+    keel: bool, ranks: list[multiprocessing.process.BaseProcess], folder: Path
+) -> tuple[str, str, str]:
     """Seconds to the first complaint, seconds until no rank is left, and the output."""
     told = ended = ""
     try:
@@ -110,7 +112,9 @@ def watch(ranks: list[multiprocessing.process.BaseProcess], folder: Path) -> tup
         began = float((folder / "fault").read_text())
         while not ended and time.time() < began + timeout() + 30:
             alive = any(process.is_alive() for process in ranks)
-            if not told and COMPLAINT.search((folder / "log").read_text(errors="replace")):
+            if not told and re.search(
+                COMPLAINTS[keel], (folder / "log").read_text(errors="replace")
+            ):
                 told = f"{time.time() - began:.1f}"
             ended = "" if alive else f"{time.time() - began:.1f}"
             time.sleep(0.1)
@@ -131,7 +135,7 @@ def main() -> None:
         for keel in (False, True):
             for fault in FAULTS:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-                jobs[fault, keel] = pool.submit(watch, launch(keel, fault, folder), folder)
+                jobs[fault, keel] = pool.submit(watch, keel, launch(keel, fault, folder), folder)
         results = {key: job.result() for key, job in jobs.items()}
     print("Seconds from the fault to the first message, and until no process is left:")
     print(f"{'rank 1':<15}{'Keel':>8}{'ended':>8}{'plain':>8}{'ended':>8}")

@@ -36,13 +36,14 @@ def seconds_to_record(device: torch.device) -> float:
     """The same all-reduce with and without the recording, in turns."""
     tensors, options = [torch.zeros(8, device=device)], dist.AllreduceOptions()
     methods: Any = dist.ProcessGroup.allreduce, dist.Work.wait
-    costs: dict[Any, list[float]] = {methods: [], tuple(m.__wrapped__ for m in methods): []}
+    variants = methods, [method.__wrapped__ for method in methods]
+    costs: list[list[float]] = [[], []]
     for _ in range(300):
-        for (start, wait), samples in costs.items():
+        for (start, wait), samples in zip(variants, costs, strict=True):
             began = time.thread_time()
             wait(start(dist.group.WORLD, tensors, options))
             samples.append(time.thread_time() - began)
-    recorded, bare = map(statistics.median, costs.values())
+    recorded, bare = map(statistics.median, costs)
     return recorded - bare
 
 
