@@ -19,7 +19,7 @@ extern "C" int adam_step(const float* grad, const float* scalars, float* master,
       const Vec mean = load(exp_avg + i, n) * keep1 + g * rest1;
       const Vec square = load(exp_avg_sq + i, n) * keep2 + g * rest2 * g;
       Vec root;
-      for (int j = 0; j < kLanes; ++j) root[j] = std::sqrt(square[j]);  // compiles to one instruction
+      for (int j = 0; j < kLanes; ++j) root[j] = std::sqrt(square[j]);  // becomes one instruction
       const Vec weight = load(master + i, n) * shrink - stride * mean / (root * correction + floor);
       store(exp_avg + i, n, mean);
       store(exp_avg_sq + i, n, square);

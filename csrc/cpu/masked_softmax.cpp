@@ -44,7 +44,8 @@ void forward(const T* scores, const uint64_t* seed, const uint8_t* hidden, T* pr
              float scale, double p, int64_t threads) {
   const int64_t parts = std::min(shape.rows, 4 * threads), padded = shape.keys + 32;
   std::vector<float> scratch(parts * padded);  // a row in fp32 for each part
-  each_row(shape.rows, shape.keys, parts, threads, [=, all = scratch.data()](int64_t part, int64_t index) {
+  float* const all = scratch.data();
+  each_row(shape.rows, shape.keys, parts, threads, [=](int64_t part, int64_t index) {
     const Row row(shape, index);
     const int64_t start = index * shape.keys;
     const int64_t mask_start =
@@ -87,14 +88,16 @@ void backward(const T* grads, const T* probs, const uint64_t* seed, T* out, Shap
               float scale, double p, int64_t threads) {
   const int64_t parts = std::min(shape.rows, 4 * threads), padded = shape.keys + 32;
   std::vector<float> scratch(parts * padded);
-  each_row(shape.rows, shape.keys, parts, threads, [=, all = scratch.data()](int64_t part, int64_t index) {
+  float* const all = scratch.data();
+  each_row(shape.rows, shape.keys, parts, threads, [=](int64_t part, int64_t index) {
     const Row row(shape, index);
     const int64_t start = index * shape.keys;
     const RowDropout dropout(seed, p, index);
     float* work = all + part * padded;
     Vec totals = {};
     each_vector(row.from, row.to, [&](int64_t i, auto n) {
-      const Vec weighted = dropout.apply(i, load(grads + start + i, n) * load(probs + start + i, n));
+      const Vec grad = dropout.apply(i, load(grads + start + i, n));
+      const Vec weighted = grad * load(probs + start + i, n);
       totals += weighted;
       store(work + i, kLanes, weighted);
     });

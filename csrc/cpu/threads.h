@@ -24,7 +24,7 @@ void run_tasks(int64_t tasks, int64_t elements, int64_t threads, Task task) {
   auto work = [](void* shared) __attribute__((flatten)) {
     Queue& queue = *static_cast<Queue*>(shared);
     const Task task = queue.task;  // a private copy, which stores through pointers cannot alias
-    for (int64_t i; (i = queue.next.fetch_add(1, std::memory_order_relaxed)) < queue.tasks;) task(i);
+    for (int64_t i; (i = queue.next++) < queue.tasks;) task(i);
   };
   // All threads or one: the runtime ends the threads that a smaller team leaves out.
   if (parallel && threads > 1 && tasks > 1 && elements >= 16384) {

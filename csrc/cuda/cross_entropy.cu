@@ -9,8 +9,6 @@ struct Shard {
   int64_t rows, width, first, valid;
 };
 
-DEVICE int64_t column_of(int64_t base, int k) { return base + (k * blockDim.x + threadIdx.x) * kPack; }
-
 // Columns from `valid` on become -inf.
 template <bool Whole, int K, class T>
 DEVICE void fetch(const T* row, int64_t base, int64_t valid, Floats (&x)[K]) {

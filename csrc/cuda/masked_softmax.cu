@@ -37,8 +37,6 @@ struct Row {
   }
 };
 
-DEVICE int64_t column_of(int64_t base, int k) { return base + (k * blockDim.x + threadIdx.x) * kPack; }
-
 struct Mask {
   const uint8_t* hidden;  // or null
   int64_t sample_stride, head_stride, query_stride;
@@ -79,7 +77,9 @@ __global__ void __launch_bounds__(kMostThreads)
         shown[k] &= ~mask_bits<Whole>(mask.hidden + mask_start + column_of(base, k), shown[k]);
       }
       widen(raw[k], x[k]);
-      UNROLL for (int j = 0; j < kPack; ++j) x[k][j] = shown[k] >> j & 1 ? x[k][j] * scale : -INFINITY;
+      UNROLL for (int j = 0; j < kPack; ++j) {
+        x[k][j] = shown[k] >> j & 1 ? x[k][j] * scale : -INFINITY;
+      }
     }
   };
 

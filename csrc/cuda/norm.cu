@@ -85,7 +85,9 @@ __global__ void __launch_bounds__(kMostThreads) forward_kernel(Forward a) {
     }
   });
   const float scale = rsqrtf(reduce_row(squares) / a.width + a.eps);
-  if (threadIdx.x == 0 && width > 0) a.statistics[2 * row] = mean, a.statistics[2 * row + 1] = scale;
+  if (threadIdx.x == 0 && width > 0) {
+    a.statistics[2 * row] = mean, a.statistics[2 * row + 1] = scale;
+  }
 
   each_pack<K>(width, [&](int k, int at, int left) {
     Floats x, gain, shift = {};

@@ -18,6 +18,11 @@ inline dim3 row_block(int64_t width, int packs_each) {
   return dim3(x, x < 128 ? 128 / x : 1);
 }
 
+// Where this thread's pack k starts, in the stretch of a row that starts at `base`.
+DEVICE int64_t column_of(int64_t base, int k) {
+  return base + (k * blockDim.x + threadIdx.x) * kPack;
+}
+
 // Leaves in each thread the sums or maxima over its row. The whole block must call it.
 template <bool Maximum = false, int N>
 DEVICE void reduce_row(float (&values)[N]) {
@@ -99,7 +104,7 @@ __global__ void __launch_bounds__(1024)
   const int64_t column = blockIdx.x * int64_t(32) + threadIdx.x;
   float sum = 0;
   if (column < width) {
-    for (int64_t part = threadIdx.y; part < parts; part += 32) sum += partials[part * width + column];
+    for (int64_t i = threadIdx.y; i < parts; i += 32) sum += partials[i * width + column];
   }
   of_thread[threadIdx.y][threadIdx.x] = sum;
   __syncthreads();

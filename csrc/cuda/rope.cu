@@ -65,7 +65,9 @@ __global__ void __launch_bounds__(512) rope_kernel(Rope a) {
         second = second * cos[j] + old * sine;
       };
       if (a.interleaved) {
-        UNROLL for (int j = 0; j < kPack; ++j) turn(x[j / 4][j % 4 * 2], x[j / 4][j % 4 * 2 + 1], j);
+        UNROLL for (int j = 0; j < kPack; ++j) {
+          turn(x[j / 4][j % 4 * 2], x[j / 4][j % 4 * 2 + 1], j);
+        }
       } else {
         UNROLL for (int j = 0; j < kPack; ++j) turn(x[0][j], x[1][j], j);
       }

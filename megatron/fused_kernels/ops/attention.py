@@ -41,7 +41,7 @@ def attention(
     if backend not in ("unfused", "local"):
         # With the samples folded into the heads, sequence-first tensors already have the layout
         # that the backends read and write.
-        folded = [x.flatten(1, 2)[None] for x in (q, k, v)]
+        folded = q.flatten(1, 2)[None], k.flatten(1, 2)[None], v.flatten(1, 2)[None]
         out = None
         if window is None and documents is None and sq in (1, len(k)):
             out = _standard(*folded, scale, dropout, backend)

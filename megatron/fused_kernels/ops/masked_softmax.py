@@ -133,9 +133,9 @@ def _check(device: torch.device) -> None:
         selftest.agree(partial(causal, first_visible=first), scores)
 
     # Of equal scores, the gradient of the sum is above zero exactly where a key was kept.
-    scores = torch.zeros(1, 1, 64, 256, device=device, requires_grad=True)
-    probs = masked_softmax(scores, 1.0, dropout=0.25)
-    (grad,) = torch.autograd.grad(probs.sum(), scores)
+    equal = torch.zeros(1, 1, 64, 256, device=device, requires_grad=True)
+    probs = masked_softmax(equal, 1.0, dropout=0.25)
+    (grad,) = torch.autograd.grad(probs.sum(), equal)
     if not (torch.equal(probs > 0, grad > 0) and abs((probs == 0).float().mean() - 0.25) < 0.03):
         raise AssertionError("its dropout has the wrong rate, or another mask in backward")
 

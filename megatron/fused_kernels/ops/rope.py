@@ -53,8 +53,7 @@ def split_qkv(
 
 def _takes(x: Tensor, cos: Tensor | None, sin: Tensor | None) -> bool:
     if cos is None or sin is None:
-        # With one query to a key, the three are views and forward costs nothing.
-        return x.shape[3] > 3 and takes("rope", x)
+        return takes("rope", x)
     shape = (x.shape[0], min(cos.shape[-1], x.shape[-1] // 2))
     return takes("rope", x) and all(
         fits(table, x, shape, torch.float32) and not table.requires_grad for table in (cos, sin)
@@ -106,13 +105,17 @@ class _Rotate(torch.autograd.Function):
 
 
 class _Split(torch.autograd.Function):
-    """v is copied too: as a view, it would keep all of qkv alive until backward."""
+    """All three are views, or none: one alone would keep the whole of qkv alive."""
 
     @staticmethod
     def forward(
         ctx: Any, qkv: Tensor, cos: Tensor | None, sin: Tensor | None, interleaved: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.interleaved = interleaved
+        ctx.save_for_backward(cos, sin)
         s, b, g, slots, d = qkv.shape
+        if cos is None and slots == 3:
+            return qkv[:, :, :, 0], qkv[:, :, :, 1], qkv[:, :, :, 2]
         q, k, v = (qkv.new_empty((s, b, heads, d)) for heads in (g * (slots - 2), g, g))
         launch(
             "rope",
@@ -122,8 +125,6 @@ class _Split(torch.autograd.Function):
             qkv.dtype,
             [s, b, g, slots - 2, d, 0 if cos is None else cos.shape[1], interleaved],
         )
-        ctx.interleaved = interleaved
-        ctx.save_for_backward(cos, sin)
         return q, k, v
 
     @staticmethod
