@@ -52,6 +52,15 @@ class TrainingConfig(Section):
         False, "Draw initial weights on the host, so that CPU and GPU runs start alike."
     )
     deterministic_mode: bool = flag(False, "Use only kernels that repeat bit for bit.")
+    cuda_graphs: bool = flag(
+        False,
+        "Record a micro-batch's forward and backward once, and replay it. For small models, where "
+        "kernel launches dominate. Python in the model and forward_step then no longer runs.",
+        aliases=["--enable-cuda-graph"],
+    )
+    torch_compile: bool = flag(
+        False, "Compile each layer with torch.compile, for custom layers that have no kernel."
+    )
 
     eval_iters: int = flag(100, "Global batches in an evaluation. 0 or less: no evaluation.")
     eval_interval: int = flag(1000, "Updates between validations.", minimum=1)

@@ -1,5 +1,6 @@
 """Linear layers whose matrix is cut over the tensor-parallel ranks. Activations are [s, b, ...]."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -72,9 +73,22 @@ class _ByRows(torch.autograd.Function):
         )
 
 
+def _on_rows(product: Callable[..., Tensor], x: Tensor, *others: Any) -> Tensor:
+    if torch.compiler.is_compiling():  # collectives stay outside a compiled graph
+        product = torch.compiler.disable(product)
+    return product(x.flatten(0, -2), *others).unflatten(0, (-1, *x.shape[1:-1]))
+
+
+def _left_to_compiler(mesh: Mesh) -> bool:
+    """A compiled graph cannot add to the fp32 buffer, so its gradients come through autograd."""
+    return torch.compiler.is_compiling() and mesh.tensor.size == 1
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, mesh: Mesh = _ONE_RANK) -> Tensor:
     """`F.linear`, with the weight's gradient summed in fp32. `mesh` holds its other columns."""
-    return _ByColumns.apply(x.flatten(0, -2), weight, bias, mesh).unflatten(0, (-1, *x.shape[1:-1]))
+    if _left_to_compiler(mesh):
+        return F.linear(x, weight, bias)
+    return _on_rows(_ByColumns.apply, x, weight, bias, mesh)
 
 
 class ColumnParallelLinear(nn.Module):
@@ -109,8 +123,9 @@ class RowParallelLinear(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The product, and the bias, which is added together with dropout and the residual."""
-        product = _ByRows.apply(x.flatten(0, -2), self.weight, self.mesh)
-        return product.unflatten(0, (-1, *x.shape[1:-1])), self.bias
+        if _left_to_compiler(self.mesh):
+            return F.linear(x, self.weight), self.bias
+        return _on_rows(_ByRows.apply, x, self.weight, self.mesh), self.bias
 
 
 class CopiedLinear(nn.Module):

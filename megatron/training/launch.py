@@ -16,12 +16,13 @@ from megatron.config.training import TrainingConfig
 from megatron.data import check_data_plan
 from megatron.fused_kernels import load_kernels
 from megatron.parallel.mesh import build_mesh
+from megatron.parallel.replicas import Replicas, layers_of
 from megatron.runtime.failure import reported
 from megatron.runtime.job import Job, launched_world_size, start_job
 from megatron.runtime.progress import phase
 from megatron.runtime.signals import StopSignal
 from megatron.tokenizer import build_tokenizer
-from megatron.training import briefing
+from megatron.training import briefing, graphs
 from megatron.training.assembly import build_replicas, kernels_needed, seed_everything
 from megatron.training.callbacks import Callback
 from megatron.training.planning.dry_run import dry_run
@@ -91,8 +92,11 @@ def train(
         load_kernels(config.kernels, job, kernels_needed(config))
         datasets = _datasets(setup, recipe)
 
+        stack.enter_context(graphs.recordable_stream(config, job.device))
         with phase("building the model"):
             replicas = build_replicas(setup, recipe)
+        if config.training.torch_compile:
+            _compile_layers(replicas)
         briefing.describe_job(setup, replicas)
         watchers = [*build_watchers(setup, after_job), *callbacks]
         stopping = Stopping(config.training, signal, started)
@@ -128,6 +132,13 @@ def _datasets(setup: Setup, recipe: Recipe) -> Sequence[object]:
     micro = config.training.micro_batch_size
     check_data_plan(config.data, datasets, counts, micro, config.data_parallel_size)
     return datasets
+
+
+def _compile_layers(replicas: Replicas) -> None:
+    """Only `forward`: the hooks around it, which gather weights, stay outside the graph."""
+    for chunk in replicas.chunks:
+        for _, layer in layers_of(chunk):
+            layer.forward = torch.compile(layer.forward, dynamic=False)
 
 
 @contextlib.contextmanager

@@ -14,10 +14,13 @@ from megatron.parallel.pipeline import Pipeline
 from megatron.parallel.replicas import Replicas
 from megatron.parallel.schedules import build_schedule
 from megatron.runtime import comm
+from megatron.training import graphs
 from megatron.training.feed import Feed
 from megatron.training.recipe import Recipe, Setup
 from megatron.training.tally import Tally
 from megatron.training.timers import Timers
+
+_Results = tuple[Tensor | None, Tensor | None]  # the next stage's input, and a loss
 
 
 class Passes:
@@ -34,6 +37,9 @@ class Passes:
         self._shape = length // pieces, micro, config.model.hidden_size
         self._dtype = getattr(torch, config.precision.dtype_name)
         self._loss_weight = torch.ones((), device=mesh.device)
+        self._graph = None
+        if graphs.in_use(config, mesh.device):
+            self._graph = graphs.Replayed(self._forward_and_backward, mesh.device)
 
     def train(self, feed: Feed, batch_size: int, loss_scale: float) -> None:
         """Leave the gradients, times `loss_scale`, in the replicas' portions."""
@@ -53,33 +59,52 @@ class Passes:
         for chunk in chunks:
             if chunk.training != training:
                 chunk.train(training)
-        zero_bubble = self._mesh.config.pipeline_schedule == "zero-bubble"
-        schedule = build_schedule(
-            self._mesh.pipeline.size, len(chunks), count, zero_bubble=zero_bubble, training=training
-        )
-        forward = functools.partial(self._forward, feed)
-        Pipeline(self._replicas, self._shape, self._dtype, forward, self._timed).run(schedule)
+        if training and self._graph:
+            self._replicas.wait_for_weights()
+            for index in range(count):
+                self._graph(next(feed.iterator(index)), self._tally)
+            self._replicas.after_last_backward(0)
+        else:
+            self._run_schedule(feed, count, training=training)
         self._replicas.wait_for_weights()
         feed.finish_step(count)
         self._tally.count("out of data", feed.ran_out)
 
+    def _run_schedule(self, feed: Feed, count: int, *, training: bool) -> None:
+        def forward(chunk: int, index: int, received: Tensor | None) -> _Results:
+            return self._forward(self._read(feed, index), chunk, received, self._tally)
+
+        schedule = build_schedule(
+            self._mesh.pipeline.size,
+            len(self._replicas.chunks),
+            count,
+            zero_bubble=self._mesh.config.pipeline_schedule == "zero-bubble",
+            training=training,
+        )
+        Pipeline(self._replicas, self._shape, self._dtype, forward, self._timed).run(schedule)
+
+    def _forward_and_backward(self, batch: graphs.Batch, tally: Tally) -> None:
+        _, loss = self._forward(iter([batch]), 0, None, tally)
+        assert loss is not None
+        loss.backward()
+
     def _forward(
-        self, feed: Feed, chunk: int, micro_batch: int, received: Tensor | None
-    ) -> tuple[Tensor | None, Tensor | None]:
+        self, data: Iterator[Any], chunk: int, received: Tensor | None, tally: Tally
+    ) -> _Results:
         model: Any = self._replicas.chunks[chunk]
         pipeline = self._mesh.pipeline
         last = chunk == len(self._replicas.chunks) - 1 and pipeline.rank == pipeline.size - 1
         if received is not None:
             model.set_input_tensor(received)
         with side_losses.collecting() as side, self._timed("forward-compute"):
-            output, loss_function = self._recipe.forward_step(self._read(feed, micro_batch), model)
+            output, loss_function = self._recipe.forward_step(data, model)
             if last:
-                side.losses.append(self._main_loss(loss_function(output)))
+                side.losses.append(self._main_loss(loss_function(output), tally))
         for metric in side.metrics:
-            self._tally.add_metric(*metric)
+            tally.add_metric(*metric)
         loss = functools.reduce(torch.add, side.losses) * self._loss_weight if side.losses else None
         if loss is not None:
-            self._tally.count("non-finite losses", ~loss.isfinite().all())
+            tally.count("non-finite losses", ~loss.isfinite().all())
         return None if last else output, loss
 
     def _read(self, feed: Feed, micro_batch: int) -> Iterator[Any]:
@@ -90,16 +115,16 @@ class Passes:
         yield from items
 
     def _timed(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """A part of a micro-batch's work. An evaluation is timed only as a whole."""
-        training = self._replicas.chunks[0].training
-        return self._timers(name, 2) if training else contextlib.nullcontext()
+        """A part of a micro-batch's work. Evaluations and graphs are timed only as a whole."""
+        in_parts = self._replicas.chunks[0].training and not self._graph
+        return self._timers(name, 2) if in_parts else contextlib.nullcontext()
 
-    def _main_loss(self, result: tuple[Any, ...]) -> Tensor:
+    def _main_loss(self, result: tuple[Any, ...], tally: Tally) -> Tensor:
         """This rank's share of the micro-batch's mean loss."""
         config, mesh = self._config, self._mesh
         for name, value in result[-1].items():
             is_pair = isinstance(value, tuple | list) or getattr(value, "shape", ()) == (2,)
-            self._tally.add_metric(name, *(value if is_pair else [value]))
+            tally.add_metric(name, *(value if is_pair else [value]))
         if len(result) == 2:
             if config.training.calculate_per_token_loss:
                 raise UsageError(
@@ -110,7 +135,7 @@ class Passes:
         total, tokens = result[0], torch.as_tensor(result[1], device=mesh.device).detach().float()
         if config.training.calculate_per_token_loss:
             # As if no token were masked. The update corrects for that once all are counted.
-            self._tally.count("tokens", tokens.double() / mesh.tensor.size)
+            tally.count("tokens", tokens.double() / mesh.tensor.size)
             return total / (config.training.micro_batch_size * config.data.seq_length)
         if mesh.context.size > 1:
             tokens = tokens.clone()
