@@ -59,7 +59,8 @@ class Tally:
                 self._shapes |= shapes
             self.pool()
             return self.read()
-        means, at = {}, len(self._counters)
+        means: dict[str, float | list[float]] = {}
+        at = len(self._counters)
         for name, shape in self._shapes.items():
             end = at + torch.Size(shape).numel()
             if count := float(values[end]):

@@ -153,7 +153,7 @@ def test_dropout_masks_differ_between_steps_layers_and_seeds():
 
 
 def test_flops_are_counted_as_published():
-    llama = "--swiglu --group-query-attention --num-attention-heads 32 --seq-length 4096"
+    llama = f"{jobs.LLAMA} --num-attention-heads 32 --num-query-groups 8 --seq-length 4096"
     for shape, vocabulary, giga in [
         (
             "--num-layers 12 --hidden-size 768 --num-attention-heads 12 --seq-length 1024",
@@ -161,7 +161,7 @@ def test_flops_are_counted_as_published():
             0.80,
         ),
         (
-            f"{llama} --num-layers 16 --hidden-size 2048 --num-query-groups 8 --ffn-hidden-size 8192",
+            f"{llama} --num-layers 16 --hidden-size 2048 --ffn-hidden-size 8192",
             128256,
             8.22,
         ),
