@@ -3,7 +3,7 @@
     python benchmarks/checkpoint_save.py [--millions 124] [--saves 6] [--folder DIR] [--device cuda]
 
 The state is that of a bf16 run with Adam: 14 bytes for each parameter, on one rank. The target is
-a pause under 10% of a blocking save's.
+a pause under 10% of a blocking save's. Times are medians, without the first save.
 """
 
 import argparse
@@ -43,16 +43,18 @@ def main():
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     job = Job(torch.device(options.device))
-    state, pauses, sizes = state_of(options.millions, job.device), {}, {}
+    torch.set_num_threads(1)  # as under torchrun
+    state, pauses, busy, sizes = state_of(options.millions, job.device), {}, {}, {}
     with tempfile.TemporaryDirectory(dir=options.folder) as root:
         argv = [*FLAGS.split(), "--save", root, "--load", root]
         for mode, flags in (("blocking", []), ("async", ["--async-save"])):
-            pauses[mode], sizes[mode] = [], []
+            pauses[mode], busy[mode], sizes[mode] = [], [], []
             with Saver(parse_config(argv + flags), job) as saver:
                 for _ in range(options.saves):
                     state.iteration += 1
-                    started = time.perf_counter()
+                    started, cpu = time.perf_counter(), time.process_time()
                     saver.save(state)
+                    busy[mode].append(time.process_time() - cpu)
                     pauses[mode].append(time.perf_counter() - started)
                     saver.wait()  # as the steps until the next save would
                     sizes[mode].append(psutil.Process().memory_info().rss / 1e6)
@@ -64,7 +66,8 @@ def main():
     print(f"\n{14 * options.millions} MB of state, {options.saves} saves of each kind")
     for mode in pauses:
         print(
-            f"{mode:>9}: first pause {pauses[mode][0]:.2f} s, then {usual[mode]:.3f} s (median); "
+            f"{mode:>9}: first pause {pauses[mode][0]:.2f} s, then {usual[mode]:.3f} s "
+            f"({statistics.median(busy[mode][1:]):.3f} CPU s); "
             f"resident {sizes[mode][0]:.0f} MB after the first, {sizes[mode][-1]:.0f} at the end"
         )
     print(f"async pause: {usual['async'] / usual['blocking']:.1%} of a blocking save")

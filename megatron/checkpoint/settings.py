@@ -31,6 +31,7 @@ RECIPE = {
     "moe_input_jitter_eps",
     "moe_expert_capacity_factor",
     "moe_token_drop_policy",
+    "moe_per_layer_logging",
 }
 # What fine-tuning may change on purpose, as when it lengthens the context.
 TUNABLE = {
