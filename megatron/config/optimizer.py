@@ -39,12 +39,52 @@ class PrecisionConfig(Section):
 class OptimizerConfig(Section):
     title = "Optimizer"
 
-    optimizer: Literal["adam", "sgd"] = flag("adam", "The update rule. adam is AdamW.")
+    optimizer: Literal["adam", "sgd", "muon", "dist_muon"] = flag(
+        "adam",
+        "The update rule. adam is AdamW. muon leaves to AdamW all that is not a hidden matrix; "
+        "dist_muon is another name for it.",
+    )
     adam_beta1: float = flag(0.9, "The decay of Adam's first moment.", minimum=0, below=1)
     adam_beta2: float = flag(0.999, "The decay of Adam's second moment.", minimum=0, below=1)
     adam_eps: float = flag(1e-8, "Added to the root of the second moment.", minimum=1e-38)
     sgd_momentum: float = flag(0.9, "SGD's momentum.", minimum=0, below=1)
     clip_grad: float = flag(1.0, "The largest global gradient norm. 0: no clipping.", minimum=0)
+
+    muon_momentum: float = flag(0.9, "Muon's momentum.", minimum=0, below=1)
+    muon_nesterov: bool = flag(
+        False, "Muon looks ahead along its momentum.", aliases=["--muon-use-nesterov"]
+    )
+    muon_split_qkv: bool = flag(
+        True, "Orthogonalise QKV as one matrix, not as three.", name="--muon-no-split-qkv"
+    )
+    muon_scale_mode: Literal["spectral", "unit_rms_norm", "shape_scaling"] = flag(
+        "spectral", "Scale the update by the root of max(out, in), out / in, or max(1, out / in)."
+    )
+    muon_extra_scale_factor: float = flag(
+        1.0, "Multiplies Muon's update. With 0.2, a rate that suits AdamW suits it too.", minimum=0
+    )
+    muon_num_ns_steps: int = flag(5, "Newton-Schulz steps.", minimum=1)
+    muon_coefficient_type: Literal["simple", "quintic", "polar_express"] = flag(
+        "quintic", "The polynomials of those steps. simple is torch.optim.Muon's."
+    )
+    muon_fp32_matmul_prec: Literal["low", "medium", "high", "highest"] = flag(
+        "medium", "On a GPU they run in bf16 (low, medium), TF32 or fp32. A CPU uses fp32."
+    )
+    muon_tp_mode: Literal["duplicated", "distributed", "auto", "blockwise"] = flag(
+        "auto", "Keel always orthogonalises whole matrices, so it refuses blockwise."
+    )
+    muon_scalar_optimizer: Literal["adam"] = flag("adam", "The rule for all that Muon leaves.")
+
+    def __post_init__(self) -> None:
+        if self.optimizer == "dist_muon":
+            object.__setattr__(self, "optimizer", "muon")
+
+    def problems(self) -> Iterator[str]:
+        if self.optimizer == "muon" and self.muon_tp_mode == "blockwise":
+            yield (
+                "--muon-tp-mode blockwise would make the update depend on the layout. Remove it: "
+                "Keel orthogonalises whole matrices."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

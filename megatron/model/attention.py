@@ -61,6 +61,8 @@ class SelfAttention(nn.Module):
             bias=config.add_bias_linear or config.add_qkv_bias,
             std=config.init_method_std,
         )
+        # Muon orthogonalises the queries, the keys and the values apart.
+        vars(self.linear_qkv)["row_parts"] = heads // config.kv_heads * width, width, width
         if config.qk_layernorm:
             self.q_layernorm = Norm(width, config, mesh, per_head=True)
             self.k_layernorm = Norm(width, config, mesh, per_head=True)

@@ -1,5 +1,6 @@
 """A mixture of experts, in the place of a layer's MLP."""
 
+import torch
 from torch import Tensor, nn
 
 from megatron.config.model import ModelConfig
@@ -45,6 +46,8 @@ class MixtureOfExperts(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """From [s, b, h] to [s, b, h], and a bias that is still to be added."""
+        if torch.compiler.is_compiling():  # it would compile again for every number of rows
+            return torch.compiler.disable(self.forward)(x)
         chosen, weights = self.router(x)
         out = visit_experts(x.flatten(0, 1), chosen, weights, self.count, self.experts, self.mesh)
         if self.shared_experts is None:

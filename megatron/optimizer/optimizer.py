@@ -1,15 +1,16 @@
 """Master weights and optimizer state for the portions that this rank updates."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from megatron.config.optimizer import OptimizerConfig
+from megatron.optimizer.muon import Muon, Share, hidden_matrices
 from megatron.optimizer.rules import RULES, Operands
 from megatron.optimizer.schedule import RateSchedule
-from megatron.parallel.replicas import Portion, Replicas
+from megatron.parallel.replicas import Member, Portion, Replicas
 from megatron.parallel.shards import Shard
 
 
@@ -17,7 +18,8 @@ from megatron.parallel.shards import Shard
 class _Slot:
     portion: Portion
     master: Tensor
-    state: list[Tensor]
+    state: dict[str, Tensor]
+    by_muon: bool
 
 
 class Optimizer:
@@ -29,12 +31,19 @@ class Optimizer:
         self.config, self.steps = config, 0
         self._replicas, self._mixed, self._offload = replicas, mixed, offload
         self._rule, self._device = RULES[config.optimizer], replicas.mesh.device
-        self._slots = []
-        for portion in replicas.portions:
+        uses_muon = config.optimizer == "muon"
+        matrices = hidden_matrices(replicas) if uses_muon else {}
+        self._slots, shares = [], {}
+        for portion, matrix in _set_apart(replicas.portions, matrices):
             home = "cpu" if offload else self._device
             master = portion.weights.to(home, torch.float32, copy=offload)
-            state = [torch.zeros_like(master) for _ in self._rule.state_names]
-            self._slots.append(_Slot(portion, master, state))
+            names = ("momentum_buffer",) if matrix else self._rule.state_names
+            state = {name: torch.zeros_like(master) for name in names}
+            self._slots.append(_Slot(portion, master, state, matrix is not None))
+            if matrix:
+                tensors = portion.weights, portion.gradient, master, *state.values()
+                shares[matrix.name] = Share(matrix.start, *tensors)
+        self._muon = Muon(config, replicas, shares) if uses_muon else None
         longest = max((len(slot.master) for slot in self._slots), default=0) if offload else 0
         self._staging = torch.empty(longest, pin_memory=offload and self._device.type == "cuda")
 
@@ -56,22 +65,23 @@ class Optimizer:
         if self._offload:
             table = table.cpu()
         for slot in self._slots:
-            if len(slot.master):
+            if len(slot.master) and not slot.by_muon:
                 treatment = slot.portion.treatment
                 self._update(slot, table[int(treatment.vocabulary), int(treatment.decays)])
+        if self._muon is not None:
+            self._muon.step(table[0, 1])
         self._replicas.publish_weights()
 
     def _update(self, slot: _Slot, scalars: Tensor) -> None:
         weights, gradient = slot.portion.weights, slot.portion.gradient
+        state = list(slot.state.values())
         if self._offload:
             staged = self._staging[: len(gradient)].copy_(gradient)
-            self._rule.apply(Operands(slot.master, staged, slot.state, None, scalars), self.config)
+            self._rule.apply(Operands(slot.master, staged, state, None, scalars), self.config)
             weights.copy_(staged.copy_(slot.master))
         else:
             rounded = None if slot.master is weights else weights
-            self._rule.apply(
-                Operands(slot.master, gradient, slot.state, rounded, scalars), self.config
-            )
+            self._rule.apply(Operands(slot.master, gradient, state, rounded, scalars), self.config)
 
     def squared_gradient_norm(self) -> Tensor:
         """This rank's share: the sum over all ranks counts each element once."""
@@ -97,7 +107,7 @@ class Optimizer:
         """The state as a checkpoint names it."""
         shards: list[Shard] = []
         for slot in self._slots:
-            tensors = dict(zip(self._rule.state_names, slot.state, strict=True))
+            tensors = dict(slot.state)
             if self._mixed:
                 tensors["fp32_param"] = slot.master
             for name, flat in tensors.items():
@@ -111,6 +121,21 @@ class Optimizer:
                 slot.portion.weights.copy_(slot.master)
             else:
                 slot.master.copy_(slot.portion.weights)
+
+
+def _set_apart(
+    portions: Iterable[Portion], names: Container[str]
+) -> Iterator[tuple[Portion, Member | None]]:
+    """The same elements, with each named parameter in a portion of its own, and beside it."""
+    for portion in portions:
+        if not any(member.name in names for member in portion.members):
+            yield portion, None
+            continue
+        for member in portion.members:
+            weights, gradient = portion.weights[member.span], portion.gradient[member.span]
+            alone = (replace(member, span=slice(0, len(weights))),)
+            part = replace(portion, weights=weights, gradient=gradient, members=alone)
+            yield part, member if member.name in names else None
 
 
 def _squares(flat: Tensor) -> Tensor:

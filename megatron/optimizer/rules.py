@@ -54,3 +54,4 @@ RULES = {
     "adam": Rule(("exp_avg", "exp_avg_sq"), _adamw),
     "sgd": Rule(("momentum_buffer",), _sgd),
 }
+RULES["muon"] = RULES["adam"]  # for all but the hidden matrices

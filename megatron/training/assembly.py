@@ -40,7 +40,7 @@ def build_replicas(setup: Setup, recipe: Recipe) -> Replicas:
         seed_everything(seed)  # a fork's plain modules must start alike on all ranks
         chunks.append(recipe.model(setup, stage))
 
-    if config.parallel.use_torch_fsdp2 and mesh.replicas.size > 1:
+    if config.parallel.use_torch_fsdp2 and max(mesh.replicas.size, mesh.expert_replicas.size) > 1:
         from megatron.parallel.fully_sharded import FullyShardedReplicas  # slow to import
 
         return FullyShardedReplicas(chunks, mesh, fill, dtype, wire)
