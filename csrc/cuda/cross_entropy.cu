@@ -14,12 +14,12 @@ template <bool Whole, int K, class T>
 DEVICE void fetch(const T* row, int64_t base, int64_t valid, Floats (&x)[K]) {
   Pack<T> raw[K] = {};
   UNROLL for (int k = 0; k < K; ++k) {
-    const int64_t at = column_of(base, k);
+    const int64_t at = pack_at(base, k);
     if (at < valid) raw[k] = load<Whole>(row + at, valid - at);
   }
   UNROLL for (int k = 0; k < K; ++k) {
     widen(raw[k], x[k]);
-    const int64_t left = valid - column_of(base, k);
+    const int64_t left = valid - pack_at(base, k);
     if (left >= kPack) continue;
     UNROLL for (int j = 0; j < kPack; ++j) x[k][j] = j < left ? x[k][j] : -INFINITY;
   }
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kMostThreads)
     Floats x[K];
     fetch<Whole>(logits, base, shard.valid, x);
     UNROLL for (int k = 0; k < K; ++k) {
-      const int64_t at = column_of(base, k);
+      const int64_t at = pack_at(base, k);
       if (at >= shard.width) continue;
       const int hot = uint64_t(target - at) < kPack && target < shard.valid ? int(target - at) : -1;
       UNROLL for (int j = 0; j < kPack; ++j) {

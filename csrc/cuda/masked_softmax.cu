@@ -68,13 +68,13 @@ __global__ void __launch_bounds__(kMostThreads)
     Pack<T> raw[K] = {};
     unsigned shown[K];
     UNROLL for (int k = 0; k < K; ++k) {
-      const int64_t at = column_of(base, k);
+      const int64_t at = pack_at(base, k);
       shown[k] = row.shown(at);
       if (shown[k]) raw[k] = load<Whole>(scores + row.start + at, row.width - at);
     }
     UNROLL for (int k = 0; k < K; ++k) {
       if (mask.hidden && shown[k]) {
-        shown[k] &= ~mask_bits<Whole>(mask.hidden + mask_start + column_of(base, k), shown[k]);
+        shown[k] &= ~mask_bits<Whole>(mask.hidden + mask_start + pack_at(base, k), shown[k]);
       }
       widen(raw[k], x[k]);
       UNROLL for (int j = 0; j < kPack; ++j) {
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kMostThreads)
   for (int64_t base = 0; base < row.width; base += span) {
     if (row.width > span) fetch(base);
     UNROLL for (int k = 0; k < K; ++k) {
-      const int64_t at = column_of(base, k), left = row.width - at;
+      const int64_t at = pack_at(base, k), left = row.width - at;
       if (left <= 0) continue;
       UNROLL for (int j = 0; j < kPack; ++j) x[k][j] = __expf(x[k][j] - sum.peak) * share;
       store<Whole>(probs + row.start + at, left, narrow<T>(x[k]));
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kMostThreads)
   auto fetch = [&](int64_t base) {
     Pack<T> raw_grads[K] = {};
     UNROLL for (int k = 0; k < K; ++k) {
-      const int64_t at = column_of(base, k);
+      const int64_t at = pack_at(base, k);
       raw_probs[k] = {};
       if (!row.shown(at)) continue;
       raw_probs[k] = load<Whole>(probs + row.start + at, row.width - at);
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kMostThreads)
       widen(raw_probs[k], prob);
       widen(raw_grads[k], weighted[k]);
       UNROLL for (int j = 0; j < kPack; ++j) weighted[k][j] *= prob[j];
-      const int64_t at = column_of(base, k);
+      const int64_t at = pack_at(base, k);
       if (row.shown(at)) dropout.apply(key, row.index, at, weighted[k]);
     }
   };
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kMostThreads)
   for (int64_t base = 0; base < row.width; base += span) {
     if (row.width > span) fetch(base);
     UNROLL for (int k = 0; k < K; ++k) {
-      const int64_t at = column_of(base, k), left = row.width - at;
+      const int64_t at = pack_at(base, k), left = row.width - at;
       if (left <= 0) continue;
       Floats prob;
       widen(raw_probs[k], prob);

@@ -19,7 +19,7 @@ inline dim3 row_block(int64_t width, int packs_each) {
 }
 
 // Where this thread's pack k starts, in the stretch of a row that starts at `base`.
-DEVICE int64_t column_of(int64_t base, int k) {
+DEVICE int64_t pack_at(int64_t base, int k) {
   return base + (k * blockDim.x + threadIdx.x) * kPack;
 }
 

@@ -1,5 +1,6 @@
 """The ops that the model is made of. Each runs a native kernel if it can, and else its twin."""
 
+from megatron.fused_kernels.ops import moe_permute as moe_permute  # registers its kernel
 from megatron.fused_kernels.ops.adam import adam_step
 from megatron.fused_kernels.ops.attention import attention
 from megatron.fused_kernels.ops.bias_dropout_add import bias_dropout_add
