@@ -18,6 +18,7 @@ from megatron.runtime.progress import Phase
 
 VERSION = 1  # part of every name, so files of other versions are never read
 _WRITE_STEP, _SYNC_STEP = 1 << 24, 1 << 28
+_SEALED = 256  # entries in each probe
 
 
 def digest_of(*facts: Any) -> str:
@@ -84,7 +85,10 @@ def store(
                     progress.advance(0)
                 file.write(bytes(-len(content) % 8))
             file.write(_seal(arrays))
-        sync(private)
+        # A wide blend has thousands of small files. Their seal covers every entry, so one that a
+        # power cut damaged is rebuilt.
+        if max(map(len, arrays)) > 16 * _SEALED:
+            sync(private)
         # On a network file system, replacing a file breaks the other hosts that have it mapped.
         # So a sound file is left alone.
         with contextlib.suppress(OSError):
@@ -98,6 +102,6 @@ def store(
 def _seal(arrays: list[np.ndarray]) -> bytes:
     digest = hashlib.sha256()
     for array in arrays:
-        for start, count in probes(len(array), 256):
+        for start, count in probes(len(array), _SEALED):
             digest.update(array[start : start + count].tobytes())
     return digest.digest()

@@ -49,9 +49,10 @@ class TikTokenizer(Tokenizer):
         self._named, self._plain = list(named), config.legacy_tokenizer
         self.unk, self.bos, self.eod = map(named.index, _NEEDED)
         self.pad = named.index("<pad>") if "<pad>" in named else None
+        self.pattern = rf"(?:{_WORDS[config.tiktoken_pattern]})|\s+(?!\S)|\s+"
         self._encoding = tiktoken.Encoding(
             path.stem,
-            pat_str=rf"(?:{_WORDS[config.tiktoken_pattern]})|\s+(?!\S)|\s+",
+            pat_str=self.pattern,
             mergeable_ranks={token: i for i, token in enumerate(self._tokens, reserved)},
             special_tokens={name: i for i, name in enumerate(self._specials)},
         )
