@@ -62,7 +62,7 @@ def _read(argv: Sequence[str]) -> tuple[Config, set[str], ClusterConfig]:
     words = [word for pair in filler.items() for word in pair]
     if not any("data" in name and name.endswith("path") for name in typed):
         words.append("--mock-data")
-    parsed = parser.read([*words, *argv])
+    parsed = parser.read([*words, *argv, "--device", "cuda"])
     if not typed & {"global_batch_size", "step_batch_size_schedule"}:
         parsed.problems.append("--global-batch-size is missing. Add it: all layouts must keep it.")
     parsed.check()

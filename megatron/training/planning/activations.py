@@ -12,18 +12,22 @@ from megatron.fused_kernels.ops.unfused_attention import BLOCK_QUERIES
 from megatron.model.stage import Stage
 from megatron.parallel.loss import chunk_tokens
 from megatron.parallel.mesh import Mesh
-from megatron.training.planning.state import element_bytes
+from megatron.training.planning.state import device_type, element_bytes
 
 
 class Need(NamedTuple):
     """Bytes that are `kept` from forward to backward, and the most that come on top for a moment.
 
-    `owed` is what a zero-bubble schedule still holds until the weight gradients are done.
+    `owed` is what a zero-bubble schedule still holds until the weight gradients are done. For a
+    stage, `passing` is in a layer's backward, `loss` in the loss, and `freed` is what has gone by
+    the end of the first layer's backward.
     """
 
     kept: float = 0
     passing: float = 0
     owed: float = 0
+    loss: float = 0
+    freed: float = 0
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,10 @@ class Shapes:
     config: Config
     mesh: Mesh
     vocab_size: int
-    device_type: str
+
+    @cached_property
+    def device_type(self) -> str:
+        return device_type(self.config)
 
     @cached_property
     def tokens(self) -> int:
@@ -103,12 +110,12 @@ class Activations:
             + [sum(layer.kept for layer in g) + g[-1].passing - saved for g in groups[-2:]],
             default=0,
         )
-        if stage.last:
-            head = self._head()
-            # The output layer has let go of all but its input before a layer's backward starts.
-            kept, passing = kept + head.kept, max(passing - head.kept, head.passing)
+        head = self._head() if stage.last else Need()
+        freed = head.kept + (whole[-1].kept if whole else 0) - shapes.residual
         owed = sum(layer.owed for layer in layers)
-        return Need(kept * shapes.unit, passing * shapes.unit, owed * shapes.unit)
+        # The output layer has let go of its tensors before a layer's backward starts.
+        widths = kept + head.kept, passing - head.kept, owed, head.passing, freed
+        return Need(*(width * shapes.unit for width in widths))
 
     def _runs(self, kernel: str) -> bool:
         half_on_cpu = self._shapes.device_type == "cpu" and self._config.precision.fp16
@@ -228,7 +235,7 @@ class Activations:
         share = chunk_tokens(shapes.tokens, columns, shapes.device_type) / shapes.tokens
         logits = columns + self._widened * (columns + hidden)
         if not self._runs("cross_entropy"):
-            logits = max(logits, columns * (1 + 2 * self._wide))
+            logits = max(logits, columns * (2 if self._wide == 1 else 1 + 2 * self._wide))
         passing = share * logits + shapes.residual
         passing += hidden if shapes.mesh.sequence_parallel else 0
         layer = self._layers[model.has_experts(model.num_layers)]

@@ -23,6 +23,7 @@ from megatron.training.planning.estimate import (
     micro_batches,
     usable_bytes,
 )
+from megatron.training.planning.state import device_type
 from megatron.training.planning.wording import size, table
 from megatron.training.recipe import Recipe
 
@@ -47,9 +48,8 @@ def dry_run(config: Config, recipe: Recipe) -> None:
         return
     briefing.explain_flags(config)
     tokenizer, assumption = find_tokenizer(config.tokenizer)
-    device_type = "cpu" if config.runtime.device == "cpu" else "cuda"
     try:
-        plan = estimate_job(config, recipe, tokenizer, device_type)
+        plan = estimate_job(config, recipe, tokenizer)
     except KeelError:
         raise
     except Exception as error:  # a fork's provider may need a GPU, or its process groups
@@ -59,12 +59,12 @@ def dry_run(config: Config, recipe: Recipe) -> None:
             f"The model provider cannot be called without a job ({type(error).__name__}: {error}). "
             "The plan is for the model that the flags describe."
         )
-        plan = estimate_job(config, Recipe(), tokenizer, device_type)
+        plan = estimate_job(config, Recipe(), tokenizer)
     estimates, data = plan.estimates, describe_data(config.data, config.sample_counts)
     sections = [
         _model(config, plan, tokenizer.vocab_size, assumption),
         _run(config, tokenizer.vocab_size, len(estimates[0].stages)),
-        _memory(config, estimates, device_type),
+        _memory(config, estimates),
         _traffic(estimates),
         data.lines,
     ]
@@ -149,9 +149,9 @@ def _shown(estimates: list[Estimate]) -> list[Estimate]:
     return [e for e in estimates if e is fullest or not 2 <= e.rank < len(estimates) - 2]
 
 
-def _memory(config: Config, estimates: list[Estimate], device_type: str) -> Iterator[str]:
+def _memory(config: Config, estimates: list[Estimate]) -> Iterator[str]:
     offloads = config.parallel.optimizer_cpu_offload
-    yield f"Memory per rank on {device_type} (state is exact, columns with ~ are estimates)"
+    yield f"Memory per rank on {device_type(config)} (state is exact, columns with ~ are estimates)"
     header = ["pipeline rank", "weights", "gradients", "optimizer", "~activations", "~working"]
     rows = [[*header, "~peak", "optimizer on host"]]
     for e in _shown(estimates):

@@ -16,7 +16,7 @@ from megatron.parallel.placement import placement_of
 from megatron.runtime.job import Job
 from megatron.tokenizer import Tokenizer
 from megatron.training.planning import timeline
-from megatron.training.planning.activations import Activations, Shapes
+from megatron.training.planning.activations import Activations, Need, Shapes
 from megatron.training.planning.ranks import imagined_mesh
 from megatron.training.planning.state import (
     State,
@@ -69,8 +69,8 @@ def bubble(config: Config, chunks: int) -> float:
 
 
 class Estimator:
-    def __init__(self, config: Config, mesh: Mesh, vocab_size: int, device_type: str) -> None:
-        self.shapes = Shapes(config, mesh, vocab_size, device_type)
+    def __init__(self, config: Config, mesh: Mesh, vocab_size: int) -> None:
+        self.shapes = Shapes(config, mesh, vocab_size)
         self._activations, self._traffic = Activations(self.shapes), Traffic(self.shapes)
 
     def of_rank(self, rank: int, stages: Sequence[Stage], state: State) -> Estimate:
@@ -84,35 +84,61 @@ class Estimator:
         config, mesh = self.shapes.config, self.shapes.mesh
         ranks, count = mesh.pipeline.size, micro_batches(config)
         needs = [self._activations.of_stage(stage) for stage in stages]
+        moments = timeline.in_flight(rank, ranks, len(stages), count)
         kept = max(
             sum(held * need.kept for held, need in zip(moment, needs, strict=True))
-            for moment in timeline.in_flight(rank, ranks, len(stages), count)
+            for moment in moments
         )
-        working = max(need.passing for need in needs)
-        if ranks > 1:
-            working += 2 * self.shapes.unit * self.shapes.residual  # on their way in and out
+        working = max(self._working(*pair, state) for pair in zip(stages, needs, strict=True))
         if ranks > 1 and config.parallel.pipeline_schedule == "zero-bubble":
+            # Rank r is r weight gradients behind, and the backward pass under way adds its own.
             owed = max(need.owed for need in needs)
-            held = sum(next(iter(timeline.in_flight(rank, ranks, len(stages), count))))
-            kept += owed * min(rank, count * len(stages) - held)
-            working = max(working, working / 2 + owed - max(need.kept for need in needs))
+            kept += owed * min(rank, count * len(stages) - max(map(sum, moments)))
+            working = max(
+                working,
+                *(
+                    need.passing + need.owed / max(1, len(stage.layers))
+                    for stage, need in zip(stages, needs, strict=True)
+                ),
+            )
+        if ranks > 1:
+            working += self.shapes.unit * self.shapes.residual  # on its way from the next stage
+        after = self._after_passes(state)
+        return (int(kept), int(working)) if kept + working >= after else (0, after)
 
-        size, wire, after = element_bytes(config), wire_bytes(config), 0
+    def _working(self, stage: Stage, need: Need, state: State) -> float:
+        config = self.shapes.config
+        if not is_fully_sharded(self.shapes.mesh):
+            return max(need.passing, need.loss)
+        size, wire, layer = element_bytes(config), wire_bytes(config), state.largest_layer
+        head = stage.last * self.shapes.columns * config.model.hidden_size
+        return state.outside_layers * size + max(
+            need.loss + layer * size,
+            # The output layer's gradient goes to FSDP2 through a second fp32 tensor.
+            head * (4 if size == 4 else 4 + size) + layer * size,
+            # A layer, the one that is fetched meanwhile, and half of the gradient.
+            need.passing + head * size + 2.5 * layer * size,
+            # The next layer's gradient, its copy to send, and the copy that is still travelling.
+            head * size + layer * (2 * size + 2 * wire) - 2 * need.freed,
+        )
+
+    def _after_passes(self, state: State) -> int:
+        """The most that reducing the gradients or the update itself takes."""
+        config, mesh = self.shapes.config, self.shapes.mesh
+        size, wire, sizes = element_bytes(config), wire_bytes(config), [0]
         if is_fully_sharded(mesh):
-            # A layer, the next one and its landing buffer; then its gradient, also as it is sent.
-            working += state.largest_layer * (3 * size + wire) + state.outside_layers * 2 * size
-            after = state.outside_layers * (size + max(wire, 4)) + state.largest_layer * wire
+            sizes.append(state.outside_layers * (size + 4) + state.largest_layer * wire)
         elif wire < 4 and mesh.replicas.size > 1:
-            after = state.gradients // 2
-        if config.optimizer.optimizer == "sgd" or config.kernels.turned_off_by("adam"):
-            after = max(after, 0 if state.host else 4 * state.largest_portion)
+            sizes.append(state.gradients // 2)
+        if config.optimizer.optimizer == "sgd" and not state.host:
+            sizes.append(4 * state.largest_portion)
         if state.orthogonalized:
             # Muon takes a wave of directions at a time, and makes several copies of its own share.
             wave = min(state.orthogonalized, _MUON_WAVE_ELEMENTS)
             split = config.parallel.use_distributed_optimizer or config.parallel.use_torch_fsdp2
             share = max(wave if split else wave // mesh.replicas.size, state.largest_matrix)
-            after = max(after, direction_bytes(config) * (wave + 3 * share))
-        return (int(kept), int(working)) if kept + working >= after else (0, after)
+            sizes.append(direction_bytes(config) * (wave + 3 * share))
+        return max(sizes)
 
 
 class Plan(NamedTuple):
@@ -121,8 +147,8 @@ class Plan(NamedTuple):
     expert_parameters: int
 
 
-def estimate_job(config: Config, recipe: Recipe, tokenizer: Tokenizer, device_type: str) -> Plan:
-    estimator = Estimator(config, imagined_mesh(config), tokenizer.vocab_size, device_type)
+def estimate_job(config: Config, recipe: Recipe, tokenizer: Tokenizer) -> Plan:
+    estimator = Estimator(config, imagined_mesh(config), tokenizer.vocab_size)
     estimates, placements = [], {}
     for rank in range(config.parallel.pipeline_model_parallel_size):
         mesh = imagined_mesh(config, rank)

@@ -139,7 +139,7 @@ class Search:
 
     def _try(self, config: Config, mesh: Mesh, parts: dict[Any, State]) -> Candidate | None:
         mesh = dataclasses.replace(mesh, config=config.parallel)
-        estimator = Estimator(config, mesh, self._vocab_size, "cuda")
+        estimator = Estimator(config, mesh, self._vocab_size)
         estimates: list[Estimate] = []
         for rank, stages in _telling_ranks(config):
             state = State()

@@ -55,6 +55,11 @@ class State:
             self.sent[group] += times * size
 
 
+def device_type(config: Config) -> str:
+    """Plans are made on login nodes, so only --device cpu means that the job has no GPU."""
+    return "cpu" if config.runtime.device == "cpu" else "cuda"
+
+
 def element_bytes(config: Config) -> int:
     return 4 if config.precision.dtype_name == "float32" else 2
 
@@ -64,8 +69,7 @@ def wire_bytes(config: Config) -> int:
 
 
 def direction_bytes(config: Config) -> int:
-    device = torch.device("cpu" if config.runtime.device == "cpu" else "cuda")
-    return working_type(config.optimizer, device).itemsize
+    return working_type(config.optimizer, torch.device(device_type(config))).itemsize
 
 
 def is_fully_sharded(mesh: Mesh) -> bool:

@@ -9,7 +9,8 @@ def bubble(ranks: int, chunks: int, micro_batches: int, *, zero_bubble: bool = F
     # With fewer micro-batches than ranks, one micro-batch's way through all stages is the longest.
     idle = max(ranks - 1, chunks * ranks + micro_batches - 1 - work)
     if zero_bubble:
-        return max(ranks - 1, 2 * idle - work + 1) / (3 * work)
+        stalls = chunks * max(0, ranks - micro_batches)
+        return max(ranks - 1 + stalls, 2 * idle - work + 1) / (3 * work)
     return idle / work
 
 
