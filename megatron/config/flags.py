@@ -75,7 +75,7 @@ def flag(
 
 
 @functools.cache
-def flags_of(section: type[Section]) -> tuple[Flag, ...]:
+def flags_of(section: type) -> tuple[Flag, ...]:
     """The flags that a section declares, in order."""
     annotations = typing.get_type_hints(section)
     found = []

@@ -31,7 +31,7 @@ HINTS = {
     "Keel has one implementation, on plain PyTorch": """
         --use-mcore-models --use-legacy-models --transformer-impl= --enable-experimental
         --DDP-impl= --qknorm-impl= --te-rng-tracker --use-te-activation-func --disable-jit-fuser
-        --use-transformer-engine-op-fuser --lazy-mpu-init= --init-model-with-meta-device
+        --use-transformer-engine-op-fuser --lazy-mpu-init* --init-model-with-meta-device
         --no-initialization --no-clone-scatter-output-in-embedding --mlp-chunks-for-training=
         --disable-clone-scatter-output-in-embedding --mla-down-proj-fusion
         --fused-residual-rmsnorm --use-fused-weighted-squared-relu --use-grouped-gemm-for-*
@@ -107,7 +107,7 @@ HINTS = {
         --partition-activations""",
     "stages are cut by --pipeline-model-parallel-layout, or else evenly": """
         --standalone-embedding-stage --mtp-standalone --pp-partition-method=""",
-    "no CUDA graph is captured on this flag's account": """
+    "only --cuda-graphs captures CUDA graphs": """
         --enable-cuda-graph --external-cuda-graph --cuda-graph-* --optimizer-cuda-graph""",
     "Keel moves tokens to experts, and multiplies them, in one way": """
         --moe-grouped-gemm --moe-use-legacy-grouped-gemm --moe-token-dispatcher-type=
@@ -156,13 +156,14 @@ HINTS = {
         --object-storage-cache-path= --s3-cache-path= --enable-msc --disable-msc""",
     "a tokenizer is read from its own files": "--tokenizer-metadata= --tokenizer-hf-use-fast",
     "the batch size is always written": "--log-batch-size-to-tensorboard",
+    "W&B reads WANDB_RUN_ID and WANDB_RESUME": "--wandb-id= --wandb-resume*",
     "Keel has no such report": """
         --no-log-learnig-rate-to-tensorboard --log-memory-interval= --log-device-memory-used
         --log-max-attention-logit --log-energy --log-optimizer-states-to-tensorboard
-        --timing-log-option= --no-barrier-with-level-1-timing --moe-per-layer-logging
+        --no-barrier-with-level-1-timing --log-learning-rate-to-tensorboard
         --no-one-logger --enable-one-logger --one-logger-* --app-tag-run-* --config-logger-dir=
         --record-memory-history --memory-snapshot-path= --record-shapes --nvtx-ranges
-        --pytorch-profiler-collect-* --moe-routing-trace-* --dump-param-to-param-group-map=
+        --pytorch-profiler-collect-chakra --moe-routing-trace-* --dump-param-to-param-group-map=
         --save-params-interval= --save-activations-interval= --save-wgrads-interval=
         --save-dgrads-interval= --save-tokens-per-expert-interval= --codecarbon-dir=
         --structured-logs --structured-logs-dir= --run-workload-inspector-server
@@ -210,7 +211,7 @@ REFUSED = {
         --position-embedding-type=alibi|mrope|relative --mrope-section= --no-rope-freq=
         --relative-attention-* --use-alibi-position-embeddings""",
     "Choose another update rule, or add this one to megatron/optimizer/rules.py": """
-        --optimizer=lion|soap|adaptive_muon|ademamix --lion-* --ademamix-* --muon-*""",
+        --optimizer=lion|soap|adaptive_muon|ademamix --lion-* --ademamix-*""",
     "Weight decay applies to matrices only. Remove it": """
         --apply-wd-to-qk-layernorm --no-weight-decay-cond-type= --do-layernorm-bias-weight-decay""",
     "Use --moe-router-num-groups with --moe-router-group-topk": """

@@ -1,0 +1,216 @@
+"""`tensor_parallel`: Keel's parallel layers and regions, with Megatron-LM's signatures."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron.config import UsageError
+from megatron.core.state import get_mesh, now
+from megatron.parallel import linear, regions
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.placement import Placement, place
+from megatron.parallel.random import own_stream
+from megatron.parallel.recompute import recomputed
+from megatron.parallel.vocabulary import VocabularyMatrix
+from megatron.runtime import comm
+
+__all__ = [
+    "ColumnParallelLinear",
+    "RowParallelLinear",
+    "VocabParallelEmbedding",
+    "checkpoint",
+    "copy_to_tensor_model_parallel_region",
+    "gather_from_sequence_parallel_region",
+    "gather_from_tensor_model_parallel_region",
+    "get_cuda_rng_tracker",
+    "model_parallel_cuda_manual_seed",
+    "reduce_from_tensor_model_parallel_region",
+    "reduce_scatter_to_sequence_parallel_region",
+    "scatter_to_sequence_parallel_region",
+    "scatter_to_tensor_model_parallel_region",
+    "vocab_parallel_cross_entropy",
+]
+
+Init = Callable[[Tensor], object]
+
+
+def mesh_for(sequence_parallel: bool) -> Mesh:
+    mesh = get_mesh()
+    if mesh.sequence_parallel == (sequence_parallel and mesh.tensor.size > 1):
+        return mesh
+    config = dataclasses.replace(mesh.config, sequence_parallel=sequence_parallel)
+    return dataclasses.replace(mesh, config=config)
+
+
+def _layer_mesh(config: Any, sequence_parallel_enabled: bool) -> Mesh:
+    return mesh_for(sequence_parallel_enabled if config is None else config.sequence_parallel)
+
+
+def _divisible(name: str, size: int, mesh: Mesh) -> int:
+    if size % mesh.tensor.size:
+        raise UsageError(f"{name} {size} is not a multiple of the {mesh.tensor.size} tensor ranks.")
+    return size
+
+
+def _fill(layer: nn.Module, init_method: Init, config: Any, mesh: Mesh) -> None:
+    """Every rank draws the whole matrix and keeps its part, so the layout changes no weight."""
+    if now.args is not None and now.args.config.planning.dry_run:
+        return
+    dtype = getattr(config or now.args, "params_dtype", torch.float32)
+    for name, unfilled in list(layer.named_parameters(recurse=False)):
+        placement: Placement = vars(unfilled)["placement"]
+        whole = torch.zeros(placement.shape)
+        if name == "weight":
+            init_method(whole)
+        values = torch.zeros(unfilled.shape, dtype=dtype, device=mesh.device)
+        for shard in placement.shards(name, values.view(-1)):
+            corners = zip(shard.offset, shard.tensor.shape, strict=True)
+            shard.tensor.copy_(whole[tuple(slice(at, at + size) for at, size in corners)])
+        setattr(layer, name, place(nn.Parameter(values), placement))
+
+
+class ColumnParallelLinear(linear.ColumnParallelLinear):
+    """Without a config, as in the oldest releases, the output is gathered by default."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool = True,
+        gather_output: bool | None = None,
+        init_method: Init = nn.init.xavier_normal_,
+        *,
+        config: Any = None,
+        skip_bias_add: bool = False,
+        sequence_parallel_enabled: bool = False,
+        tp_comm_buffer_name: str | None = None,
+    ) -> None:
+        mesh = _layer_mesh(config, sequence_parallel_enabled)
+        outputs = _divisible("output_size", output_size, mesh)
+        super().__init__(input_size, outputs, mesh, bias=bias, std=0.0)
+        self.gather_output = config is None if gather_output is None else gather_output
+        self.skip_bias_add = skip_bias_add
+        _fill(self, init_method, config, mesh)
+
+    def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+        output = super().forward(input_, add_bias=not self.skip_bias_add)
+        if self.gather_output:
+            output = regions.join(output, self.mesh.tensor, -1)
+        return output, self.bias if self.skip_bias_add else None
+
+
+class RowParallelLinear(linear.RowParallelLinear):
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool = True,
+        input_is_parallel: bool = False,
+        init_method: Init = nn.init.xavier_normal_,
+        *,
+        config: Any = None,
+        skip_bias_add: bool = False,
+        sequence_parallel_enabled: bool = False,
+        tp_comm_buffer_name: str | None = None,
+    ) -> None:
+        mesh = _layer_mesh(config, sequence_parallel_enabled)
+        inputs = _divisible("input_size", input_size, mesh)
+        super().__init__(inputs, output_size, mesh, bias=bias, std=0.0)
+        self.input_is_parallel, self.skip_bias_add = input_is_parallel, skip_bias_add
+        _fill(self, init_method, config, mesh)
+
+    def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+        own = input_ if self.input_is_parallel else regions.split(input_, self.mesh.tensor, -1)
+        output, bias = super().forward(own)
+        return (output, bias) if self.skip_bias_add or bias is None else (output + bias, None)
+
+
+class VocabParallelEmbedding(VocabularyMatrix):
+    """From ids of any shape to whole vectors, on every tensor-parallel rank."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        init_method: Init = nn.init.xavier_normal_,
+        *,
+        config: Any = None,
+    ) -> None:
+        mesh = mesh_for(False)
+        size = _divisible("num_embeddings", num_embeddings, mesh)
+        super().__init__(size, size, embedding_dim, mesh, std=0.0)
+        _fill(self, init_method, config, mesh)
+
+
+def vocab_parallel_cross_entropy(
+    vocab_parallel_logits: Tensor, target: Tensor, label_smoothing: float = 0.0
+) -> Tensor:
+    """Each target's loss in fp32, from this rank's columns of the logits [..., v / ranks]."""
+    if label_smoothing:
+        raise UsageError("Keel has no label smoothing here. Add it to the loss from the logits.")
+    group, logits = get_mesh().tensor, vocab_parallel_logits.float()
+    largest = logits.detach().amax(-1, keepdim=True)
+    comm.all_reduce(largest, group, "max")
+    logits, width = logits - largest, logits.shape[-1]
+    column = target - group.rank * width
+    elsewhere = (column < 0) | (column >= width)
+    picked = logits.gather(-1, column.masked_fill(elsewhere, 0)[..., None])[..., 0]
+    own = torch.stack([logits.exp().sum(-1), picked.masked_fill(elsewhere, 0)])
+    total, picked = regions.add_up(own, group)
+    return total.log() - picked
+
+
+def copy_to_tensor_model_parallel_region(input_: Tensor) -> Tensor:
+    return regions.share(input_, get_mesh().tensor)
+
+
+def reduce_from_tensor_model_parallel_region(input_: Tensor) -> Tensor:
+    return regions.add_up(input_, get_mesh().tensor)
+
+
+def gather_from_tensor_model_parallel_region(input_: Tensor) -> Tensor:
+    return regions.join(input_, get_mesh().tensor, -1)
+
+
+def scatter_to_tensor_model_parallel_region(input_: Tensor) -> Tensor:
+    return regions.split(input_, get_mesh().tensor, -1)
+
+
+def scatter_to_sequence_parallel_region(input_: Tensor) -> Tensor:
+    return regions.split(input_, get_mesh().tensor)
+
+
+def gather_from_sequence_parallel_region(
+    input_: Tensor, tensor_parallel_output_grad: bool = True
+) -> Tensor:
+    join = regions.join_and_share if tensor_parallel_output_grad else regions.join
+    return join(input_, get_mesh().tensor)
+
+
+def reduce_scatter_to_sequence_parallel_region(input_: Tensor) -> Tensor:
+    return regions.add_up_and_split(input_, get_mesh().tensor)
+
+
+def checkpoint(function: Callable[..., Any], distribute_saved_activations: bool, *args: Any) -> Any:
+    return recomputed(function, *args)
+
+
+def model_parallel_cuda_manual_seed(seed: int) -> None:
+    """Seeds dropout, and the weights of a GPTModel that is built afterwards."""
+    now.seed = seed
+    torch.manual_seed(seed)
+
+
+class _Tracker:
+    def fork(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, each tensor-parallel rank draws its own numbers."""
+        # Under sequence parallelism only the trainer's streams already differ.
+        return own_stream(get_mesh() if now.trainer else mesh_for(False))
+
+
+def get_cuda_rng_tracker() -> _Tracker:
+    return _Tracker()

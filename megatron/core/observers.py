@@ -1,0 +1,84 @@
+"""Printing, timers and writers, as a script asks for them."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron.config import RunError
+from megatron.core.state import get_args, now
+from megatron.runtime import console, launch
+from megatron.training.tensorboard import TensorBoard
+from megatron.training.timers import Timers
+from megatron.training.weights_and_biases import WeightsAndBiases
+
+
+def _place() -> tuple[int, int]:
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return launch.detect().rank, launch.detect().world_size
+
+
+def is_last_rank() -> bool:
+    rank, size = _place()
+    return rank == size - 1
+
+
+def print_rank_0(message: object) -> None:
+    if _place()[0] == 0:
+        console.write(str(message))
+
+
+def print_rank_last(message: object) -> None:
+    if is_last_rank():
+        console.write(str(message))
+
+
+def get_timers() -> Timers:
+    if now.timers is None:
+        now.timers = Timers(get_args().timing_log_level)
+    return now.timers
+
+
+def _callback(kind: type) -> Any:
+    callbacks = now.trainer.callbacks if now.trainer else ()
+    return next((callback for callback in callbacks if isinstance(callback, kind)), None)
+
+
+def get_tensorboard_writer() -> Any:
+    """None but on the last rank, once training has begun."""
+    return (board := _callback(TensorBoard)) and board.writer
+
+
+def get_wandb_writer() -> Any:
+    return _callback(WeightsAndBiases)
+
+
+class StragglerDetector(contextlib.nullcontext[None]):
+    """Marks nothing: Keel's watchdog finds slow ranks without marks."""
+
+    def __call__(self, bdata: bool = False) -> "StragglerDetector":
+        return self
+
+
+class _Validator:
+    """Checks a result once. Keel reruns nothing to tell faulty hardware from a faulty step."""
+
+    def validate_result(
+        self,
+        result: Any,
+        rejection_func: Callable[[Any], Any],
+        message: str = "unexpected result",
+        fatal: bool = True,
+        **comparison: object,
+    ) -> None:
+        if rejection_func(result):
+            found = f"Rank {_place()[0]}, iteration {get_args().iteration + 1}: {message}."
+            if fatal:
+                raise RunError(found)
+            console.warn(found, every_rank=True)
+
+
+def get_rerun_state_machine() -> _Validator:
+    return _Validator()

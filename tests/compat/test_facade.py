@@ -1,0 +1,307 @@
+"""The facade's names one by one, and its errors."""
+
+import functools
+import importlib
+import subprocess
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from megatron.config import UsageError
+from megatron.core import mpu, paths, state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer import TransformerConfig
+from megatron.model import GPTModel as KeelModel
+from megatron.model import MLP, Branches
+from megatron.parallel.mesh import Mesh
+from megatron.parallel.placement import placement_of
+from megatron.training import get_args, get_model, get_tokenizer, initialize_megatron, pretrain
+from megatron.training.arguments import core_transformer_config_from_args, parse_and_validate_args
+from megatron.training.checkpointing import load_checkpoint, save_checkpoint
+from megatron.training.utils import get_ltor_masks_and_position_ids
+from tests import jobs
+from tests.compat.running import SMALL
+from tests.ranks import run_ranks
+
+SIZES = {"num_layers": 2, "hidden_size": 16, "num_attention_heads": 4}
+NO_DROPOUT = {"hidden_dropout": 0, "attention_dropout": 0, "init_method_std": 0.2}
+
+
+@pytest.fixture(autouse=True)
+def forgetting():
+    yield
+    state.reset()
+
+
+def test_every_listed_name_can_be_imported():
+    for path, words in paths.PATHS.items():
+        module = importlib.import_module(path)
+        for file, _, names in (word.partition(":") for word in words.split()):
+            if names == "*":
+                names = ",".join(importlib.import_module(f"megatron.core.{file}").__all__)
+            assert all(callable(getattr(module, name.split("=")[0])) for name in names.split(","))
+    with pytest.raises(ImportError):
+        from megatron.core.utils import nothing  # noqa: F401
+    with pytest.raises(ImportError):
+        import megatron.core.nothing  # noqa: F401
+
+
+def test_the_facade_costs_nothing_until_it_is_used():
+    code = """if True:
+        import sys, megatron, megatron.config
+        assert not {"torch", "megatron.core"} & sys.modules.keys()
+        import megatron.training
+        assert not [name for name in sys.modules if name.startswith("megatron.core")]"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
+
+
+def test_a_patch_that_would_do_nothing_is_an_error():
+    with pytest.raises(UsageError, match="would change nothing"):
+        importlib.import_module("megatron.training.training").train_step = print
+
+
+def arguments(flags, **options):
+    with mock.patch.object(sys, "argv", ["script", *jobs.flags(flags)]):
+        return parse_and_validate_args(**options)
+
+
+def test_arguments():
+    def add(parser):
+        parser.add_argument("--use-z-loss", action="store_true")
+        parser.add_argument("--depth", type=int)
+        parser.set_defaults(clip_grad=3.0)
+
+    defaults = {"seed": 5, "lr": 9.0, "depth": 4, "swiglu": True, "colour": "red"}
+    flags = "--use-z-loss --transformer-impl local --no-create-attention-mask-in-dataloader --who 1"
+    args = arguments(
+        flags, extra_args_provider=add, args_defaults=defaults, ignore_unknown_args=True
+    )
+    assert (args.use_z_loss, args.depth, args.colour) == (True, 4, "red")
+    assert (args.seed, args.lr, args.swiglu, args.clip_grad) == (5, 3e-3, True, 3.0)
+    assert (args.transformer_impl, args.spec, args.use_legacy_models) == ("local", None, False)
+    assert args.create_attention_mask_in_dataloader is False and args is get_args()
+    assert not hasattr(args, "nothing")
+    with pytest.raises(UsageError, match="--seq-length"):
+        args.seq_length = 8
+
+
+def test_masks_follow_the_end_of_documents():
+    mask, scored, places = get_ltor_masks_and_position_ids(
+        torch.tensor([[1, 9, 2, 3, 9]]), 9, True, True, True
+    )
+    seen = [row.nonzero().flatten().tolist() for row in ~mask[0, 0]]
+    assert seen == [[0], [0, 1], [2], [2, 3], [2, 3, 4]]
+    assert scored.tolist() == [[1, 0, 1, 1, 0]] and places.tolist() == [[0, 1, 0, 1, 2]]
+    mask, scored, _ = get_ltor_masks_and_position_ids(
+        torch.tensor([[1, 9, 0]] * 2), 9, 0, False, False, False, pad_mask_loss=True
+    )
+    assert torch.equal(mask, torch.ones(1, 1, 3, 3).triu(1).bool()) and scored[0, 2] == 0
+
+
+def model_with(spec=None, keywords=(), **fields):
+    state.now.mesh = state.now.mesh or Mesh()
+    config = TransformerConfig(**SIZES | fields)
+    return GPTModel(config, spec or get_gpt_layer_local_spec(), 32, 8, **dict(keywords))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"softmax_scale": 0.5}, "config.softmax_scale"),
+        ({"activation_func": F.relu}, "activation_func"),
+        ({"init_method": torch.nn.init.zeros_}, "takes no init_method"),
+        ({"tensor_model_parallel_size": 2}, "this job runs with 1"),
+        ({"qk_layernorm": True}, "The layer spec has qk_layernorm=False"),
+        ({"num_query_groups": 3}, "does not divide"),
+        ({"spec": object()}, "A layer spec must"),
+        ({"keywords": {"fp16_lm_cross_entropy": True}}, "fp16_lm_cross_entropy"),
+        ({"keywords": {"post_process": False}}, "post_process=True"),
+    ],
+)
+def test_what_a_model_cannot_honour(options, expected):
+    with pytest.raises(UsageError, match=expected):
+        model_with(**options)
+
+
+def test_what_a_spec_or_a_call_cannot_honour():
+    with pytest.raises(TypeError, match="qk_l2_norm"):
+        TransformerConfig(qk_l2_norm=True)
+    with pytest.raises(UsageError, match="qk_l2_norm"):
+        get_gpt_layer_local_spec(qk_l2_norm=True)
+    with pytest.raises(UsageError, match="Branches"):
+        get_gpt_layer_local_spec().submodules.mlp = None
+    model, tokens = model_with(), torch.zeros(1, 8, dtype=torch.long)
+    with pytest.raises(UsageError, match="packed_seq_params"):
+        model(tokens, packed_seq_params=object())
+    for mask in (torch.zeros(1, 1, 8, 8), torch.ones(1, 1, 8, 8).triu(1).tril(3)):
+        with pytest.raises(UsageError, match="not the one that the flags describe"):
+            model(tokens, None, mask.bool())
+
+
+def test_branches_serve_as_a_spec():
+    class Mine(MLP):
+        pass
+
+    assert type(model_with(Branches(mlp=Mine)).decoder.layers["1"].mlp) is Mine
+
+
+def stock_model(pre_process, post_process):
+    return KeelModel(pre_process=pre_process, post_process=post_process)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("layernorm_epsilon", "--norm-epsilon 0.5, but the command line has 1e-05"),
+        ("qk_l2_norm", "cannot honour config.qk_l2_norm"),
+        ("mask", "not the one that the flags describe"),
+    ],
+)
+def test_a_script_that_contradicts_its_flags_stops(change, expected, capsys):
+    def model(pre_process, post_process):
+        config = core_transformer_config_from_args(get_args())
+        setattr(config, change, 0.5)
+        return KeelModel(config, pre_process=pre_process, post_process=post_process)
+
+    def step(iterator, model):
+        tokens = next(iterator)
+        mask = get_ltor_masks_and_position_ids(tokens, get_tokenizer().eod, False, True, False)[0]
+        return model(tokens, None, mask), None
+
+    def datasets(counts):
+        return [np.array([1, 60] * 8)] * counts[0], None, None
+
+    with (
+        mock.patch.object(sys, "argv", ["script", *jobs.flags(SMALL)]),
+        pytest.raises(SystemExit) as caught,
+    ):
+        pretrain(datasets, model, step)
+    assert caught.value.code == 2 and expected in capsys.readouterr().err
+
+
+def test_the_old_dataset_names(tmp_path):
+    from megatron.data.indexed_dataset import make_builder, make_dataset
+
+    builder = make_builder(f"{tmp_path}/a.bin", impl="mmap", vocab_size=99)
+    builder.add_item(torch.IntTensor([1, 2, 3]))
+    builder.end_document()
+    builder.finalize(f"{tmp_path}/a.idx")
+    dataset = make_dataset(f"{tmp_path}/a", "mmap", skip_warmup=True)
+    assert dataset[0].tolist() == [1, 2, 3] and dataset[0].dtype == np.uint16
+    assert dataset.sizes.tolist() == [3] and dataset.doc_idx.tolist() == [0, 1]
+
+
+def layers_against_plain_pytorch():
+    config, rank = TransformerConfig(**SIZES), mpu.get_tensor_model_parallel_rank()
+    options = {"config": config, "init_method": torch.nn.init.normal_}
+    torch.manual_seed(0)
+    embed = tensor_parallel.VocabParallelEmbedding(12, 6, **options)
+    up = tensor_parallel.ColumnParallelLinear(6, 8, gather_output=True, **options)
+    down = tensor_parallel.RowParallelLinear(8, 6, input_is_parallel=False, **options)
+    head = tensor_parallel.ColumnParallelLinear(6, 12, bias=False, **options)
+    torch.manual_seed(0)
+    shapes = [(12, 6), (8, 6), (6, 8), (12, 6)]
+    plain = [torch.empty(shape).normal_().requires_grad_() for shape in shapes]
+
+    ids = torch.arange(12).view(4, 3)
+    shared = tensor_parallel.broadcast_data(["ids"], None if rank else {"ids": ids}, torch.int64)
+    logits, _ = head(down(up(embed(shared["ids"]))[0].tanh())[0])
+    losses = tensor_parallel.vocab_parallel_cross_entropy(logits, ids.flip(0))
+    whole = (plain[0][ids] @ plain[1].t()).tanh() @ plain[2].t() @ plain[3].t()
+    expected = F.cross_entropy(whole.transpose(1, 2), ids.flip(0), reduction="none")
+    torch.testing.assert_close(losses, expected)
+    (losses.sum() + expected.sum()).backward()
+    for layer, weight, dim in zip((embed, up, down, head), plain, (0, 0, 1, 0), strict=True):
+        own = weight.grad.chunk(2, dim)[rank]
+        torch.testing.assert_close(layer.weight.grad, own, atol=1e-4, rtol=1e-4)
+
+    with tensor_parallel.get_cuda_rng_tracker().fork():
+        drawn = torch.rand(1)
+    alone = drawn.clone()
+    dist.all_reduce(alone, group=mpu.get_data_parallel_group())  # of one rank
+    first, second = tensor_parallel.gather_from_tensor_model_parallel_region(drawn)
+    assert alone == drawn and first != second
+
+
+def gradients_of(chunks, calls=1):
+    """Of two micro-batches, by `get_forward_backward_func`, in the form that `jobs.whole` joins."""
+
+    def step(iterator, model):
+        tokens = next(iterator)
+        output = model(tokens, None, None, labels=tokens.flip(1))
+        return output, lambda losses: (losses.mean(), {"loss": losses.mean().item()})
+
+    for _ in range(calls):
+        get_forward_backward_func()(
+            forward_step_func=step,
+            data_iterator=[iter(torch.arange(32).view(2, 2, 8)) for _ in chunks],
+            model=chunks,
+            num_microbatches=2,
+            seq_length=8,
+            micro_batch_size=2,
+            forward_only=False,
+        )
+    return jobs.Record(
+        gradients=[
+            (shard.key, shard.shape, shard.offset, shard.tensor / calls)
+            for name, weight in chunks[0].named_parameters()
+            for shard in placement_of(weight, chunks[0].mesh).shards(name, weight.grad.view(-1))
+        ]
+    )
+
+
+def tied_model(**fields):
+    ends = {
+        "pre_process": mpu.is_pipeline_first_stage(),
+        "post_process": mpu.is_pipeline_last_stage(),
+    }
+    keywords = ends | {"share_embeddings_and_output_weights": True}
+    return model_with(keywords=keywords, **NO_DROPOUT, **fields)
+
+
+def as_a_library():
+    dist.init_process_group("gloo")
+    mpu.initialize_model_parallel(2)
+    layers_against_plain_pytorch()
+    records = [gradients_of([tied_model(sequence_parallel=True)], calls=2)]
+    mpu.destroy_model_parallel()
+    assert not mpu.model_parallel_is_initialized()
+    mpu.initialize_model_parallel(1, 2)
+    records.append(gradients_of([tied_model()]))
+    dist.destroy_process_group()
+    return records
+
+
+def test_layers_and_schedules_serve_a_loop_of_ones_own():
+    state.now.mesh = Mesh()
+    model, tokens = tied_model(), torch.arange(32).view(4, 8)
+    F.cross_entropy(model(tokens).transpose(1, 2), tokens.flip(1)).backward()
+    expected = {name: weight.grad.double() for name, weight in model.named_parameters()}
+    for records in zip(*run_ranks(2, as_a_library), strict=True):
+        jobs.assert_close(jobs.whole(records, "gradients"), expected, 1e-4)
+
+
+def load_and_save(argv):
+    sys.argv = ["script", *argv]
+    with mock.patch("atexit.register") as at_exit:
+        initialize_megatron()
+    chunks = get_model(stock_model)
+    iteration, _ = load_checkpoint(chunks, None, None)
+    save_checkpoint(iteration + 1, chunks, None, None, 0)
+    functools.partial(*at_exit.call_args.args)()
+    return iteration
+
+
+def test_a_checkpoint_passes_through_a_script_of_ones_own(tmp_path):
+    trained = jobs.run(jobs.flags(SMALL, f"--save {tmp_path}/a"))
+    moving = f"--load {tmp_path}/a --save {tmp_path}/b --pipeline-model-parallel-size 2"
+    assert run_ranks(2, load_and_save, jobs.flags(SMALL, moving)) == [3, 3]
+    again = jobs.run(jobs.flags(SMALL, f"--load {tmp_path}/b --finetune --train-iters 1"))
+    jobs.assert_close(jobs.whole([again], "initial"), jobs.whole([trained], "weights"), 0)
