@@ -20,6 +20,9 @@ MODELS = {
         --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 0.05""",
     "muon": "--optimizer muon --muon-nesterov --muon-extra-scale-factor 0.2",
     "gated muon": f"{jobs.LLAMA} --optimizer dist_muon --muon-extra-scale-factor 0.2",
+    # Every expert is picked, since rounding would change some picks otherwise.
+    "bf16": f"{jobs.LLAMA} --bf16 --moe-router-topk 4 --optimizer muon --muon-extra-scale-factor 0.2",
+    "deep": "--num-layers 4 --moe-layer-freq [0,1,0,1] --moe-aux-loss-coeff 0.05",
 }
 
 # By world size. Ranks that a layout leaves over are data-parallel.
@@ -37,12 +40,14 @@ CASES = {
         ("muon", "ep2"),
         ("muon", "zero offload"),
         ("gated muon", "fsdp"),
+        ("bf16", "ep2 fsdp"),
     ],
     4: [
         ("gpt", "ep4 zero"),
         ("gpt", "tp2 overlap ep2 selective"),
         ("mixtral", "ep2 pp2 zb prefetch"),
         ("deepseek", "ep2 cp2 fsdp selective"),
+        ("deep", "ep2 pp2 vp2"),
         ("muon", "tp2 sp zero"),
         ("gated muon", "tp4 sp etp2 fsdp"),
     ],
@@ -62,6 +67,8 @@ def test_layouts_match_one_process(world, data):
     for (name, layout), case in zip(CASES[world], cases, strict=True):
         records, expected, what = results[case], one_process(case[0]), f"{name} [{layout}]:"
         assert len(expected.losses) == 5
-        assert_matches(records, expected, 1e-4, what)
+        rough = name == "bf16"
+        assert_matches(records, expected, 5e-2 if rough else 1e-4, what)
         for part in ("weights", "optimizer"):
-            jobs.assert_close(jobs.whole(records, part), jobs.whole([expected], part), 2e-3, what)
+            ours, theirs = jobs.whole(records, part), jobs.whole([expected], part)
+            jobs.assert_close(ours, theirs, 0.1 if rough else 2e-3, what)
