@@ -20,7 +20,9 @@ def interfaces() -> dict[str, str]:
             for entry in entries
             if entry.family == family and "%" not in entry.address
         ]
-        if usable and name in states and states[name].isup:
+        # `isup` alone means "has a carrier", which lags on virtual links.
+        state = states.get(name)
+        if usable and state and (state.isup or "up" in getattr(state, "flags", "").split(",")):
             found[name] = usable[0]
     return found
 

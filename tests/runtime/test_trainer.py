@@ -232,7 +232,8 @@ def test_torchrun_restarts_from_the_checkpoint_and_stops_on_sigterm(flags, tmp_p
         assert all(is_gone(process.pid) for process in family)
     assert re.search(r"ERROR: Rank 1 .* (died|was killed by SIGKILL)", log.read_text())
     assert saved(tmp_path / "c") == 5
-    losses = {row["iteration"]: row["loss"] for row in map(json.loads, metrics.open())}
+    rows = map(json.loads, metrics.read_text().splitlines())
+    losses = {row["iteration"]: row["loss"] for row in rows if "loss" in row}
     straight = jobs.run(flags("--train-iters 8")).losses
     assert list(losses.values()) == pytest.approx(straight[:5], rel=1e-4)
 
