@@ -3,9 +3,11 @@
 import argparse
 import contextlib
 import gc
+import itertools
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -95,6 +97,7 @@ def train(
         stack.enter_context(graphs.recordable_stream(config, job.device))
         with phase("building the model"):
             replicas = build_replicas(setup, recipe)
+        _check_names(job, replicas)
         if config.training.torch_compile:
             _compile_layers(replicas)
         briefing.describe_job(setup, replicas)
@@ -132,6 +135,20 @@ def _datasets(setup: Setup, recipe: Recipe) -> Sequence[object]:
     micro = config.training.micro_batch_size
     check_data_plan(config.data, datasets, counts, micro, config.data_parallel_size)
     return datasets
+
+
+def _check_names(job: Job, replicas: Replicas) -> None:
+    """A checkpoint takes parameters of one name for copies, and would keep only one of them."""
+    mesh = replicas.mesh
+    names = [name for chunk in replicas.chunks for name, _ in chunk.named_parameters()]
+    speaks = mesh.tensor.rank == mesh.replicas.rank == 0
+    own = [name for name in names if speaks and not replicas.placements[name].tied]
+    counts = Counter(itertools.chain(*job.exchange("the parameters' names", own)))
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise UsageError(
+            f"Several pipeline stages each have their own {repeated[0]}. Name a module after its "
+            "layer's number in the whole model, or build it on one stage only."
+        )
 
 
 def _compile_layers(replicas: Replicas) -> None:

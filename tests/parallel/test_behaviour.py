@@ -178,6 +178,21 @@ def test_a_forks_plain_modules_train_under_any_layout():
         assert_matches(records, expected, 1e-4, layout)
 
 
+def train_with_one_name_on_two_stages():
+    def model(setup, stage):
+        built = Recipe().model(setup, stage)
+        built.gate = nn.Linear(2, 2)
+        return built
+
+    pretrain(Recipe(model=model), argv=jobs.flags(spelled("pp2")))
+
+
+def test_two_stages_cannot_own_parameters_of_one_name():
+    with Ranks(2, train_with_one_name_on_two_stages) as ranks:
+        assert ranks.wait() == [2, 2]
+        assert "stages each have their own gate.weight" in ranks.output()
+
+
 def test_a_gradient_that_comes_after_its_bucket_left_is_an_error():
     class Reentrant(PlainMLP):
         def forward(self, x):
