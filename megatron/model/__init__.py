@@ -1,10 +1,11 @@
 """The decoder."""
 
-from megatron.model.attention import SelfAttention
+from megatron.model.attention import CoreAttention, SelfAttention
 from megatron.model.decoder import Branches
 from megatron.model.experts import MixtureOfExperts
 from megatron.model.gpt import GPTModel
 from megatron.model.mlp import MLP
+from megatron.model.router import Router
 from megatron.model.sequence import Sequences
 from megatron.model.side_losses import add_loss, add_metric
 from megatron.model.stage import Stage
@@ -12,8 +13,10 @@ from megatron.model.stage import Stage
 __all__ = [
     "MLP",
     "Branches",
+    "CoreAttention",
     "GPTModel",
     "MixtureOfExperts",
+    "Router",
     "SelfAttention",
     "Sequences",
     "Stage",

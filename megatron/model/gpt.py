@@ -76,7 +76,8 @@ class GPTModel(nn.Module):
         """
         tokens = tokens.t()
         start = 0 if cache is None else cache.length
-        sequences = Sequences(*self._tables(start, len(tokens), tokens.device), documents, cache)
+        cos, sin = self._tables(start, len(tokens), tokens.device)
+        sequences = Sequences(cos, sin, documents, cache)
         if position_ids is None:
             position_ids = self._positions(start, len(tokens), tokens.device).expand(
                 tokens.shape[::-1]

@@ -95,7 +95,7 @@ class Muon:
             if not places:
                 continue
             tensor, copies = next(iter(places.values())).groups(mesh)
-            matrices = []
+            matrices: list[_Matrix] = []
             for name, spans in zip(places, _spans(list(places), shares, copies, mesh), strict=True):
                 parts = getattr(owners[name], "row_parts", ()) if config.muon_split_qkv else ()
                 matrices += _matrices(places[name], spans, shares.get(name), copies, parts)

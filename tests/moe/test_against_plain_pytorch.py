@@ -28,8 +28,8 @@ VARIANTS = {
     "default": "",
     "twins": f"{jobs.LLAMA} --fused-kernels off --moe-expert-capacity-factor 0.9",
     "all losses": f"{jobs.LLAMA} {ALL_LOSSES} --moe-router-dtype fp64",
-    "recomputed": f"{ALL_LOSSES} {BIAS} --recompute-granularity full --eval-iters 1 --eval-interval 1",
-    "switch": "--moe-router-topk 1 --moe-router-pre-softmax --moe-aux-loss-coeff 0.1 --squared-relu",
+    "recomputed": f"{ALL_LOSSES} {BIAS} --checkpoint-activations --eval-iters 1 --eval-interval 1",
+    "top 1": "--moe-router-topk 1 --moe-router-pre-softmax --moe-aux-loss-coeff 0.1 --squared-relu",
     "sigmoid, one pick": f"{SIGMOID} --moe-router-topk 1 --moe-layer-freq 2",
     "deepseek": f"""{jobs.LLAMA} {SIGMOID} {GROUPS} {BIAS} --moe-router-topk 3
         --moe-router-topk-scaling-factor 2.5 --moe-shared-expert-intermediate-size 8

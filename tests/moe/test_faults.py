@@ -1,13 +1,14 @@
 """Idle experts, idle ranks, and checkpoints that move between expert layouts."""
 
+import itertools
 import json
 import re
 
 import pytest
 import torch
 
-from megatron.model.router import Router
-from megatron.training import Recipe
+from megatron.model import Router
+from megatron.training import Recipe, pretrain
 from megatron.training.recipe import gpt_model
 from tests import jobs
 from tests.layouts import assert_matches, spelled
@@ -71,7 +72,7 @@ def test_all_tokens_to_expert_0(tmp_path):
 
 @pytest.fixture(scope="module")
 def moved(tmp_path_factory):
-    """A run that saves under EP=2 and EP=4, goes on under other layouts, and ends in one process."""
+    """One run whose four updates are under EP=2, EP=4, EP=2 with FSDP2, and one process."""
     folder = tmp_path_factory.mktemp("checkpoints")
     model = f"{MODEL} {jobs.LLAMA} --micro-batch-size 1 --moe-router-enable-expert-bias"
     files = f"--save {folder} --load {folder} --exit-interval 1"
@@ -83,7 +84,7 @@ def moved(tmp_path_factory):
 
 def test_each_layout_loads_the_very_weights_that_the_last_one_saved(moved):
     legs, _ = moved
-    for saver, loader in zip(legs, legs[1:], strict=False):
+    for saver, loader in itertools.pairwise(legs):
         saved = jobs.whole(saver, "weights")
         jobs.assert_close(jobs.whole(loader, "initial"), saved, 0)
         assert saved["decoder.layers.0.mlp.router.expert_bias"].any()
@@ -104,6 +105,22 @@ def test_fsdp2_gives_each_replica_half_of_its_experts(moved):
             if key.endswith("0.mlp.experts.linear_fc2.weight")
         ]
         assert sum(part.numel() for part in held) == 4 * 32 * 12 // 4
+
+
+def mixed_model(setup, stage):
+    model = gpt_model(setup, stage)
+    model.decoder.layers["0"].mlp.experts.linear_fc1.gain = torch.nn.Parameter(torch.ones(1))
+    return model
+
+
+def train_mixed(argv):
+    pretrain(Recipe(model=mixed_model), argv=argv)
+
+
+def test_fsdp2_refuses_a_module_with_both_kinds_of_weight():
+    with Ranks(2, train_mixed, jobs.flags(MODEL, spelled("fsdp"))) as ranks:
+        assert ranks.wait() == [2, 2]
+        assert "cannot shard decoder.layers.0.mlp.experts.linear_fc1.weight" in ranks.output()
 
 
 def test_drops_under_expert_parallelism_equal_those_of_one_process():

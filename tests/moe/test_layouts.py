@@ -21,7 +21,8 @@ MODELS = {
     "muon": "--optimizer muon --muon-nesterov --muon-extra-scale-factor 0.2",
     "gated muon": f"{jobs.LLAMA} --optimizer dist_muon --muon-extra-scale-factor 0.2",
     # Every expert is picked, since rounding would change some picks otherwise.
-    "bf16": f"{jobs.LLAMA} --bf16 --moe-router-topk 4 --optimizer muon --muon-extra-scale-factor 0.2",
+    "bf16": f"""{jobs.LLAMA} --bf16 --moe-router-topk 4 --optimizer muon
+        --muon-extra-scale-factor 0.2""",
     "deep": "--num-layers 4 --moe-layer-freq [0,1,0,1] --moe-aux-loss-coeff 0.05",
 }
 
