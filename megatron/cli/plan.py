@@ -39,7 +39,7 @@ def main(argv: Sequence[str]) -> None:
         )
     shown = ranked[: cluster.top]
     print(
-        f"{len(ranked)} of {search.layouts} layouts fit {cluster.gpus:,} x {cluster.gpu}, with "
+        f"{len(ranked)} of {search.layouts} layouts tried fit {cluster.gpus:,} x {cluster.gpu}, with "
         f"{size(room)} each for tensors.\n"
         f"In {base.precision.dtype_name}, vocabulary {tokenizer.vocab_size:,}{assumption}."
         "\nColumns with ~ are estimates. Times come from data sheets: measure the first few.\n"

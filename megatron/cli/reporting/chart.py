@@ -38,7 +38,8 @@ class _Axis:
     def ticks(self) -> list[float]:
         if self.log:
             powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
-            leads = (1, 2, 3, 5) if len(powers) <= 3 else (1, 3) if len(powers) <= 5 else (1,)
+            leads: tuple[float, ...] = (1, 3) if len(powers) <= 5 else (1,)
+            leads = (1, 1.5, 2, 3, 4, 5, 7) if self.high < 20 * self.low else leads
             found = [lead * 10.0**p for p in powers[:: len(powers) // 8 + 1] for lead in leads]
         else:
             rough = (self.high - self.low) / 6
@@ -50,7 +51,7 @@ class _Axis:
 
 def short(value: float) -> str:
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if size <= abs(value) < 1e15 and abs(value) >= 1e4:
+        if size <= abs(value) < 1e15:
             return f"{value / size:.4g}{suffix}"
     return f"{value:.1e}" if 0 < abs(value) < 1e-2 else f"{value:.4g}"
 

@@ -39,7 +39,7 @@ class Run:
     _open: bool = False  # a job has begun, and has not said that it ended
 
     def add(self, record: dict[str, Any]) -> None:
-        iteration = record["iteration"]
+        iteration = record["iteration"] = int(record["iteration"])
         if "event" in record:
             self._add_event(record)
         elif "loss" in record:
@@ -50,7 +50,9 @@ class Run:
 
     def _add_event(self, record: dict[str, Any]) -> None:
         kind, iteration = str(record["event"]), record["iteration"]
-        incident = Incident(kind, iteration, str(record.get("message", "")), number(record, "time"))
+        incident = Incident(
+            kind, iteration, str(record.get("message") or ""), number(record, "time")
+        )
         if kind in ("start", "resume"):
             reached = self.steps[-1]["iteration"] if self.steps else 0
             if self._open:

@@ -94,13 +94,9 @@ class Estimator:
             # Rank r is r weight gradients behind, and the backward pass under way adds its own.
             owed = max(need.owed for need in needs)
             kept += owed * min(rank, count * len(stages) - max(map(sum, moments)))
-            working = max(
-                working,
-                *(
-                    need.passing + need.owed / max(1, len(stage.layers))
-                    for stage, need in zip(stages, needs, strict=True)
-                ),
-            )
+            before_last = 1 - 1 / max(1, *(len(stage.layers) for stage in stages))
+            working += max(0, *(need.owed * before_last - need.kept for need in needs))
+            working += 3 * self.shapes.unit * self.shapes.residual
         if ranks > 1:
             working += self.shapes.unit * self.shapes.residual  # on its way from the next stage
         after = self._after_passes(state)
@@ -112,6 +108,8 @@ class Estimator:
             return max(need.passing, need.loss)
         size, wire, layer = element_bytes(config), wire_bytes(config), state.largest_layer
         head = stage.last * self.shapes.columns * config.model.hidden_size
+        # Experts are sharded apart from their layer, so only a small part travels beside them.
+        in_flight = 1 if self.shapes.mesh.expert_replicas.size > 1 else 2
         return state.outside_layers * size + max(
             need.loss + layer * size,
             # The output layer's gradient goes to FSDP2 through a second fp32 tensor.
@@ -119,7 +117,7 @@ class Estimator:
             # A layer, the one that is fetched meanwhile, and half of the gradient.
             need.passing + head * size + 2.5 * layer * size,
             # The next layer's gradient, its copy to send, and the copy that is still travelling.
-            head * size + layer * (2 * size + 2 * wire) - 2 * need.freed,
+            head * size + layer * (2 * size + in_flight * wire) - 2 * need.freed,
         )
 
     def _after_passes(self, state: State) -> int:
@@ -127,7 +125,12 @@ class Estimator:
         config, mesh = self.shapes.config, self.shapes.mesh
         size, wire, sizes = element_bytes(config), wire_bytes(config), [0]
         if is_fully_sharded(mesh):
-            sizes.append(state.outside_layers * (size + 4) + state.largest_layer * wire)
+            # The embedding and its gradient, with the copy to send or a tied one's second gradient.
+            tied = not config.model.untie_embeddings_and_output_weights and mesh.pipeline.size == 1
+            extra = max(wire + wire / mesh.replicas.size, 4 + size if tied else 0)
+            sizes.append(
+                int(state.outside_layers * (2 * size + extra)) + state.largest_layer * wire
+            )
         elif wire < 4 and mesh.replicas.size > 1:
             sizes.append(state.gradients // 2)
         if config.optimizer.optimizer == "sgd" and not state.host:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,13 @@ from megatron.config.planning import ClusterConfig
 from megatron.config.stages import layers_per_stage
 from megatron.model import GPTModel, Stage
 from megatron.parallel.mesh import Mesh
-from megatron.training.planning.estimate import Estimate, Estimator, usable_bytes
+from megatron.training.planning.estimate import (
+    Estimate,
+    Estimator,
+    bubble,
+    micro_batches,
+    usable_bytes,
+)
 from megatron.training.planning.ranks import imagined_mesh
 from megatron.training.planning.speed import update_seconds
 from megatron.training.planning.state import State, state_of
@@ -29,10 +35,12 @@ _STAGE_FLAGS = (
 )
 _RECOMPUTE_FLAGS = ("recompute_granularity", "recompute_activations", "checkpoint_activations")
 _SHORTEST_CONTEXT_PIECE = 1024
+_TUNED_LAYOUTS = 50
 
 
 @dataclass(frozen=True)
 class Candidate:
+    layout: ParallelConfig  # only the sizes; `config` has all that was chosen
     config: Config
     chunks: int
     peak: int  # bytes, on the fullest rank
@@ -48,17 +56,32 @@ class Search:
         self._base, self._typed, self._cluster, self._vocab_size = base, typed, cluster, vocab_size
         self._room = usable_bytes(cluster.device)
         self._modules: dict[tuple[Any, ...], GPTModel] = {}
-        self.layouts = 0  # that work, whether they fit in memory or not
+        self._states: dict[tuple[Any, ...], State] = {}
+        self.layouts = 0  # that were tried
         self.least_bytes: int | None = None  # what the most frugal of them needs
 
     def ranked(self) -> list[Candidate]:
-        """The fastest way to run each layout that fits."""
+        """The fastest way found to run each layout that fits.
+
+        Every layout is tried in its plainest form, and the promising ones in all of their forms.
+        """
+        layouts, node = list(self._layouts()), self._cluster.gpus_per_node
         found = []
-        for layout in self._layouts():
-            self.layouts += 1
-            fitting = [c for sharding in self._shardings(layout) for c in self._fitting(sharding)]
-            if fitting:
-                found.append(min(fitting, key=lambda candidate: candidate.seconds))
+        # Tensor parallelism across nodes is so slow that it is only a last resort.
+        for within_node in (True, False):
+            for layout in layouts:
+                if (layout.tensor_model_parallel_size <= node) == within_node:
+                    self.layouts += 1
+                    found += _fastest(self._forms(layout, every=False))
+            if found:
+                break
+        found.sort(key=_promise)
+        tuned = max(_TUNED_LAYOUTS, self._cluster.top)
+        found[:tuned] = [
+            best
+            for plain in found[:tuned]
+            for best in _fastest(self._forms(plain.layout, every=True))
+        ]
         return sorted(found, key=lambda candidate: (candidate.seconds, candidate.peak))
 
     def _layouts(self) -> Iterator[ParallelConfig]:
@@ -91,53 +114,45 @@ class Search:
             if not any(workload.problems(layout)):
                 yield layout
 
-    def _shardings(self, layout: ParallelConfig) -> Iterator[Config]:
-        world = self._base.world_size
-        alone = world == layout.tensor_model_parallel_size * layout.pipeline_model_parallel_size
-        options: list[dict[str, Any]] = [{}]
+    def _variants(self, layout: ParallelConfig, *, every: bool) -> Iterator[ParallelConfig]:
+        ranks = layout.pipeline_model_parallel_size
+        alone = self._base.world_size == layout.tensor_model_parallel_size * ranks
         if not (alone or layout.use_distributed_optimizer or layout.use_torch_fsdp2):
-            options = [{"use_distributed_optimizer": True, "overlap_param_gather": True}]
-            if layout.pipeline_model_parallel_size == 1 and layout.pipeline_schedule == "1f1b":
-                options.append({"use_torch_fsdp2": True})
-        for option in options:
-            config = dataclasses.replace(self._base, parallel=dataclasses.replace(layout, **option))
-            if not self._base.model.num_experts or not any(self._problems(config)):
-                yield config
+            if ranks == 1 and layout.pipeline_schedule == "1f1b":
+                yield dataclasses.replace(layout, use_torch_fsdp2=True)
+            layout = dataclasses.replace(
+                layout, use_distributed_optimizer=True, overlap_param_gather=True
+            )
+        yield layout
+        if every and ranks > 1 and not any(name in self._typed for name in _STAGE_FLAGS):
+            for chunks in _CHUNKS:
+                if self._base.model.num_layers % (ranks * chunks) == 0:
+                    yield dataclasses.replace(layout, num_virtual_stages_per_pipeline_rank=chunks)
 
-    def _fitting(self, config: Config) -> Iterator[Candidate]:
-        mesh, ranks = imagined_mesh(config), config.parallel.pipeline_model_parallel_size
-        parts: dict[tuple[Any, ...], State] = {}
-        variants = [config.parallel]
-        if ranks > 1 and not any(name in self._typed for name in _STAGE_FLAGS):
-            variants += [
-                dataclasses.replace(config.parallel, num_virtual_stages_per_pipeline_rank=chunks)
-                for chunks in _CHUNKS
-                if config.model.num_layers % (ranks * chunks) == 0
-            ]
-        for parallel in variants:
-            for micro in self._micro_batch_sizes(config):
-                training = dataclasses.replace(config.training, micro_batch_size=micro)
-                sized = dataclasses.replace(config, parallel=parallel, training=training)
-                if any(sized.batches.problems()):
+    def _forms(self, layout: ParallelConfig, *, every: bool) -> Iterator[Candidate]:
+        """Those that fit. Recomputation is tried where a form does not fit without it."""
+        may_redo = not any(name in self._typed for name in _RECOMPUTE_FLAGS)
+        mesh = imagined_mesh(dataclasses.replace(self._base, parallel=layout))
+        for parallel in self._variants(layout, every=every):
+            for micro in self._micro_batch_sizes()[: None if every else 1]:
+                training = dataclasses.replace(self._base.training, micro_batch_size=micro)
+                config = dataclasses.replace(self._base, parallel=parallel, training=training)
+                if any(config.batches.problems()):
                     break
-                if parallel.use_torch_fsdp2:  # its traffic grows with the number of micro-batches
-                    parts.clear()
-                candidate = self._try(sized, mesh, parts)
-                if candidate is None and not any(name in self._typed for name in _RECOMPUTE_FLAGS):
+                if candidate := self._try(layout, config, mesh):
+                    yield candidate
+                    continue
+                if may_redo:
                     redoing = dataclasses.replace(parallel, recompute_granularity="full")
-                    candidate = self._try(dataclasses.replace(sized, parallel=redoing), mesh, parts)
-                    if candidate:
-                        yield candidate
-                    break
-                if candidate is None:
-                    break
-                yield candidate
+                    config = dataclasses.replace(config, parallel=redoing)
+                    yield from filter(None, [self._try(layout, config, mesh)])
+                break
 
-    def _micro_batch_sizes(self, config: Config) -> Sequence[int]:
+    def _micro_batch_sizes(self) -> Sequence[int]:
         fixed = "micro_batch_size" in self._typed
-        return [config.training.micro_batch_size] if fixed else _MICRO_BATCH_SIZES
+        return [self._base.training.micro_batch_size] if fixed else _MICRO_BATCH_SIZES
 
-    def _try(self, config: Config, mesh: Mesh, parts: dict[Any, State]) -> Candidate | None:
+    def _try(self, layout: ParallelConfig, config: Config, mesh: Mesh) -> Candidate | None:
         mesh = dataclasses.replace(mesh, config=config.parallel)
         estimator = Estimator(config, mesh, self._vocab_size)
         estimates: list[Estimate] = []
@@ -145,28 +160,35 @@ class Search:
             state = State()
             for stage in stages:
                 for part, times in _parts(stage, config).items():
-                    if part not in parts:
-                        parts[part] = self._state_of(part, config, mesh)
-                    state.add(parts[part], times)
+                    state.add(self._state_of(part, config, mesh), times)
             estimates.append(estimator.of_rank(rank, stages, state))
         peak = max(estimate.peak for estimate in estimates)
         self.least_bytes = min(peak, self.least_bytes or peak)
         if peak > self._room:
             return None
         seconds = update_seconds(estimates, estimator.shapes, self._cluster)
-        return Candidate(config, len(estimates[0].stages), peak, seconds)
+        return Candidate(layout, config, len(estimates[0].stages), peak, seconds)
 
     def _state_of(self, part: Stage, config: Config, mesh: Mesh) -> State:
-        """Building a module is the slow step, and only these sizes change its shapes."""
-        key = part, mesh.tensor.size, mesh.expert.size, mesh.expert_tensor.size
-        if key not in self._modules:
-            self._modules[key] = GPTModel(config.model, self._vocab_size, mesh, part)
-        return state_of([self._modules[key]], config, mesh)
+        """Many layouts give a part the same shapes, and some of them the same replicas too."""
+        shapes = part, mesh.tensor.size, mesh.expert.size, mesh.expert_tensor.size
+        if shapes not in self._modules:
+            self._modules[shapes] = GPTModel(config.model, self._vocab_size, mesh, part)
+        sharded = config.parallel.use_torch_fsdp2 and micro_batches(config)
+        key = shapes, mesh.pipeline.size, sharded
+        if key not in self._states:
+            self._states[key] = state_of([self._modules[shapes]], config, mesh)
+        return self._states[key]
 
-    def _problems(self, config: Config) -> Iterator[str]:
-        training, length = config.training, config.data.seq_length
-        workload = Workload(config.model, length, 1, training.global_batch_size, config.world_size)
-        return workload.problems(config.parallel)
+
+def _fastest(candidates: Iterable[Candidate]) -> list[Candidate]:
+    return sorted(candidates, key=lambda candidate: candidate.seconds)[:1]
+
+
+def _promise(plain: Candidate) -> float:
+    """Its seconds, if interleaving removed most of the bubble."""
+    idle = bubble(plain.config, plain.chunks)
+    return plain.seconds * (1 + idle / 4) / (1 + idle)
 
 
 def _parts(stage: Stage, config: Config) -> Counter[Stage]:
