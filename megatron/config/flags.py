@@ -74,9 +74,13 @@ def flag(
     return dataclasses.field(default=default, metadata={"flag": declared})
 
 
-@functools.cache
-def flags_of(section: type) -> tuple[Flag, ...]:
+def flags_of(section: type[Section]) -> tuple[Flag, ...]:
     """The flags that a section declares, in order."""
+    return _flags_of(typing.cast(type, section))
+
+
+@functools.cache
+def _flags_of(section: type) -> tuple[Flag, ...]:
     annotations = typing.get_type_hints(section)
     found = []
     for field in dataclasses.fields(section):

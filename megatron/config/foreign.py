@@ -52,6 +52,7 @@ HINTS = {
         --null-tokenizer-pad-id=-1 --sample-rate=1 --fp8-margin=0 --fp8-interval=1
         --megatron-fsdp-main-params-dtype=fp32 --megatron-fsdp-main-grads-dtype=auto|fp32
         --megatron-fsdp-grad-comm-dtype=auto|fp32 --error-injection-rate=0
+        --moe-upcycling-granularity=1
         --moe-router-quantile-balancing-ema=0 --remote-device=none""",
     "attention always uses the fastest kernel that can serve": """
         --use-flash-attn --use-flash-attn-v1 --use-flash-attn-v2 --use-flash-attn-triton
@@ -259,6 +260,7 @@ REFUSED = {
         --activation-func-clamp-value= --onnx-safe= --xielu --embed-layernorm --use-mup --mup-*
         --fp32-residual-connection --init-method-xavier-uniform --no-scaled-init
         --mtp-use-repeated-layer --mtp-detach-heads --freeze-all-layers --use-z-loss --goldfish-*
+        --renormalize-blend-weights
         --no-seq-len-plus-one-tokens --phase-transition-iterations= --iterations-to-skip=
         --skip-train-iteration-range= --override-ckpt-iteration= --error-injection-rate=
         --reset-iteration --no-load-lr-state --random-ltd --data-efficiency-curriculum-learning

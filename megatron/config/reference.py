@@ -37,10 +37,10 @@ def _row(flag: Flag) -> str:
     if flag.nargs:
         value = f"{value}..." if flag.nargs == "+" else " ".join([value] * int(flag.nargs))
     names = [flag.name if flag.kind is bool else f"{flag.name} {value}", *flag.names[1:]]
-    default = ""
+    default, unset = "", "Unset" in flag.help or (flag.default == 0 and (flag.minimum or 0) > 0)
     if flag.default is REQUIRED:
         default = "required"
-    elif flag.kind is not bool and flag.default is not None and "Unset" not in flag.help:
+    elif flag.kind is not bool and flag.default is not None and not unset:
         values = flag.default if isinstance(flag.default, tuple) else (flag.default,)
         default = _cell(" ".join(map(str, values)))
     return f"| {'<br>'.join(f'`{name}`' for name in names)} | {default} | {_cell(flag.help)} |"

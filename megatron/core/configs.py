@@ -81,7 +81,7 @@ _OTHERS = {
     "output_layer_init_method": None,
 }
 _UNSUPPORTED = """fp32_residual_connection softmax_scale embedding_init_method enable_autocast
-    variable_seq_lengths grad_scale_func finalize_model_grads_func no_sync_func fp8"""
+    variable_seq_lengths grad_scale_func finalize_model_grads_func no_sync_func fp8 use_kitchen"""
 
 _FIELDS: dict[str, Any] = {
     **{_RENAMED.get(f.field, f.field): 0 if f.default is REQUIRED else f.default for f in _MODEL},
@@ -109,6 +109,11 @@ class TransformerConfig(_Fields):
         for name, stock in self.stock_init_methods().items():
             if getattr(getattr(self, name) or stock, "derived", False):
                 setattr(self, name, stock)
+
+    def __getattr__(self, name: str) -> Any:
+        """Megatron-LM's other fields read as unset."""
+        if look_up("--" + name.replace("_", "-")) is None:
+            raise AttributeError(f"Keel's TransformerConfig has no {name!r}.")
 
     def stock_init_methods(self) -> dict[str, _Normal]:
         std = self.init_method_std

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from megatron.core.state import get_args, now
 from megatron.data import IndexedDataset, IndexedDatasetBuilder, build_datasets
 from megatron.data.blends import read_blends, split_of
 from megatron.data.indexed import token_dtype
+from megatron.tokenizer import Tokenizer
 
 Blend = tuple[list[str], list[float] | None]
 MEETING, BUILDING = "the script's datasets", "building"
@@ -123,7 +125,7 @@ class BlendedMegatronDatasetBuilder:
     """Builds on every rank that calls `build`, whatever `is_built_on_rank` says."""
 
     def __init__(
-        self, cls: Any, sizes: Sequence[int], is_built_on_rank: Any, config: Any = None
+        self, cls: Any, sizes: Sequence[int | None], is_built_on_rank: Any, config: Any = None
     ) -> None:
         self.cls, self.sizes, self.config = cls, sizes, config or is_built_on_rank
         hooks = ("__init__", "_query", "_build", "build_low_level", "numel_low_level")
@@ -138,16 +140,17 @@ class BlendedMegatronDatasetBuilder:
         config, setup = self.config, now.setup
         if asked := [name for name in _MUST_BE_OFF if getattr(config, name)]:
             raise UsageError(f"Keel's datasets have no {', '.join(asked)}. Leave it unset.")
-        if None in self.sizes:
-            raise UsageError("Give the builder a number of samples for each of the three splits.")
         mock = config.mock or issubclass(self.cls, MockGPTDataset)
-        per_split = (None if mock else config.blend_per_split) or [None] * 3
+        train, valid, test = (None if mock else config.blend_per_split) or [None] * 3
         same_name = "mmap_bin_files num_dataset_builder_threads mid_level_dataset_surplus split"
         data = dataclasses.replace(
             setup.config.data if setup else DataConfig(seq_length=1),
             seq_length=config.sequence_length,
             mock_data=mock,
             data_path=None if mock else _words(config.blend),
+            train_data_path=_words(train),
+            valid_data_path=_words(valid),
+            test_data_path=_words(test),
             data_args_path=None,
             per_split_data_args_path=None,
             data_cache_path=config.path_to_cache,
@@ -157,25 +160,37 @@ class BlendedMegatronDatasetBuilder:
             eod_mask_loss=bool(config.eod_mask_loss),
             allow_ambiguous_pad_tokens=config.allow_ambiguous_pad_tokens,
             **{name: getattr(config, name) for name in same_name.split()},
-            **{f"{p}_data_path": _words(b) for p, b in zip(PARTS, per_split, strict=True)},
         )
         if problems := list(data.problems()):
             raise UsageError(*problems)
-        tokenizer = _complete(config.tokenizer or (setup and setup.tokenizer))
+        tokenizer: Any = config.tokenizer or (setup and setup.tokenizer)
+        if not isinstance(tokenizer, Tokenizer):  # a manifest cannot be compared with it
+            tokenizer = _described(tokenizer)
+            data = dataclasses.replace(data, allow_tokenizer_mismatch=True)
+        blended = any(blend and len(blend.prefixes) > 1 for blend in read_blends(data))
+        if blended and None in self.sizes:
+            raise UsageError("Give a blend's builder a number of samples for each split.")
+        sizes = [1 if size is None else size for size in self.sizes]  # which gives one epoch
         # A script may build on some ranks only. Each of those then works alone.
         together = setup and all(said == BUILDING for said in setup.job.exchange(MEETING, BUILDING))
         job = setup.job if setup and together else None
-        parts = build_datasets(data, tokenizer, self.sizes, config.random_seed, job)
+        parts = build_datasets(data, tokenizer, sizes, config.random_seed, job)
         return [None if part is None else self.cls(part, config) for part in parts]
 
 
-def _complete(tokenizer: Any) -> Any:
-    if not hasattr(tokenizer, "fingerprint"):
-        raise UsageError(
-            "GPTDatasetConfig needs one of Keel's tokenizers: pass get_tokenizer(), or what "
-            "megatron.tokenizer.build_tokenizer gives."
-        )
-    return tokenizer
+def _described(tokenizer: Any) -> Any:
+    """What datasets need of a tokenizer that is the script's own."""
+
+    def special(name: str) -> int | None:
+        try:
+            return getattr(tokenizer, name, None)
+        except NotImplementedError:
+            return None
+
+    ids = {name: special(name) for name in ("vocab_size", "eod", "pad", "bos", "unk")}
+    if ids["vocab_size"] is None or ids["eod"] is None:
+        raise UsageError("GPTDatasetConfig needs a tokenizer that has vocab_size and eod.")
+    return SimpleNamespace(name=type(tokenizer).__name__, fingerprint="", **ids)
 
 
 def build_train_valid_test_datasets(

@@ -169,7 +169,7 @@ class _Script(Callback):
         self._datasets, self._model, self._forward_step = datasets, model, forward_step
         self._chunks: list[nn.Module] = []
         self._adds_mask = False
-        self._loss_factor: int | None = None
+        self._factors: tuple[float, float] | None = None
 
     def recipe(self) -> Recipe:
         return Recipe(self.model, self.datasets, self.forward_step)
@@ -219,10 +219,11 @@ class _Script(Callback):
             raise UsageError(
                 "The loss function must return (loss, metrics) or (loss sum, tokens, metrics)."
             )
-        if state.get_mesh().context.size > 1 and result[0].requires_grad:
-            self._loss_factor = self._loss_factor or _context_factor(result, output)
-            return result[0] * (self._loss_factor or 1), *result[1:]
-        return result
+        if state.get_mesh().context.size == 1 or not result[0].requires_grad:
+            return result
+        self._factors = self._factors or _context_factors(result, output)
+        *numbers, metrics = result
+        return *(x * by for x, by in zip(numbers, self._factors or (1, 1), strict=False)), metrics
 
     def before_training(self, trainer: Trainer) -> None:
         now.trainer = trainer
@@ -242,8 +243,8 @@ def _mask_of(batch: dict[str, Tensor]) -> Tensor:
     return batches.causal_mask(length, device).expand(size, -1, -1, -1)
 
 
-def _context_factor(result: tuple[Any, ...], output: Tensor) -> int | None:
-    """What to multiply the loss by under context parallelism, or None if this batch cannot tell.
+def _context_factors(result: tuple[Any, ...], output: Tensor) -> tuple[float, float] | None:
+    """What makes the loss and the token count this rank's share. None if this batch cannot tell.
 
     Scripts return this rank's loss, or the sum over the context ranks times their number or, since
     0.12, without that factor. The gradient of the tokens' losses tells which.
@@ -253,7 +254,7 @@ def _context_factor(result: tuple[Any, ...], output: Tensor) -> int | None:
     if not losses.isfinite().all() or not losses.any():
         return None
     if not (losses == losses[0]).all():
-        return 1
+        return 1, 1
     (slope,) = torch.autograd.grad(result[0], output, retain_graph=True)
     tokens = torch.as_tensor(result[1] if len(result) == 3 else 1, device=output.device)
     sums = torch.stack([x.detach().float().sum() for x in (slope, tokens)])
@@ -261,7 +262,8 @@ def _context_factor(result: tuple[Any, ...], output: Tensor) -> int | None:
     weight = float(sums[0] / sums[1])
     for factor in (1, context.size):
         if abs(weight * factor - 1) < 0.05:
-            return factor
+            share = 1 / context.size if len(result) == 3 else 1
+            return factor * share, share
     raise UsageError(
         "The loss function sums over the context-parallel ranks in a way that Keel cannot weigh. "
         "Have it return this rank's own (loss sum, token count, metrics), with no all_reduce."

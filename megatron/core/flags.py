@@ -51,7 +51,8 @@ class Arguments(argparse.Namespace):
             "window_size": None if model.window_size is None else (model.window_size, 0),
             "tokenizer_type": config.tokenizer.type_name,
             "split": split_of(config.data),
-            "check_for_spiky_loss": False,  # a hint
+            # Hints on which stock scripts would call into code that Keel lacks.
+            **dict.fromkeys(("check_for_spiky_loss", "fp8_param_gather"), False),
             "iteration": 0,
             "curr_iteration": 0,
             "consumed_train_samples": 0,

@@ -49,6 +49,7 @@ PATHS = {
     "megatron.training.global_vars": _GLOBALS,
     "megatron.training.initialize": "standalone:initialize_megatron",
     "megatron.training.inprocess_restart": "entry:maybe_wrap_for_inprocess_restart",
+    "megatron.training.tokenizer": "state:build_tokenizer",
     "megatron.training.training": f"""{_ENTRY} entry:pretrain
         absent:update_seqlen_stats_from_cu_seqlens""",
     "megatron.training.utils": _UTILS,
@@ -82,6 +83,9 @@ PATHS = {
     "megatron.core.tensor_parallel.mappings": _LAYERS,
     "megatron.core.tensor_parallel.random": _LAYERS,
     "megatron.core.tokenizers": "",
+    "megatron.core.tokenizers.text": "",
+    "megatron.core.tokenizers.text.utils": "",
+    "megatron.core.tokenizers.text.utils.build_tokenizer": "state:build_tokenizer",
     "megatron.core.tokenizers.utils": "",
     "megatron.core.tokenizers.utils.build_tokenizer": "state:build_tokenizer",
     "megatron.core.transformer": _CONFIGS,

@@ -42,7 +42,10 @@ def initialize_megatron(
     """Start the job, which lasts until the process ends."""
     with reported(), contextlib.ExitStack() as stack:
         if now.args is None or extra_args_provider or args_defaults:
-            read_arguments(extra_args_provider, args_defaults, ignore_unknown_args)
+            # A script that only evaluates gives no rate, and no length.
+            by_samples = any(word.startswith("--train-samples") for word in sys.argv)
+            defaults = {"lr": 1, "train_iters": None if by_samples else 0, **(args_defaults or {})}
+            read_arguments(extra_args_provider, defaults, ignore_unknown_args)
         config = get_args().config
         job = stack.enter_context(start_job(config.runtime, config.facts()))
         briefing.explain_flags(config)

@@ -2,8 +2,10 @@
 
 import functools
 import importlib
+import json
 import subprocess
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -14,12 +16,14 @@ import torch.nn.functional as F
 
 from megatron.config import UsageError
 from megatron.core import mpu, paths, state, tensor_parallel
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
-from megatron.model import GPTModel as KeelModel
 from megatron.model import MLP, Branches
+from megatron.model import GPTModel as KeelModel
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.placement import placement_of
 from megatron.training import get_args, get_model, get_tokenizer, initialize_megatron, pretrain
@@ -29,6 +33,7 @@ from megatron.training.utils import get_ltor_masks_and_position_ids
 from tests import jobs
 from tests.compat.running import SMALL
 from tests.ranks import run_ranks
+from tests.shared_data import GOLDEN, needs_golden
 
 SIZES = {"num_layers": 2, "hidden_size": 16, "num_attention_heads": 4}
 NO_DROPOUT = {"hidden_dropout": 0, "attention_dropout": 0, "init_method_std": 0.2}
@@ -196,6 +201,24 @@ def test_the_old_dataset_names(tmp_path):
     dataset = make_dataset(f"{tmp_path}/a", "mmap", skip_warmup=True)
     assert dataset[0].tolist() == [1, 2, 3] and dataset[0].dtype == np.uint16
     assert dataset.sizes.tolist() == [3] and dataset.doc_idx.tolist() == [0, 1]
+
+
+@needs_golden
+def test_the_builder_serves_megatron_lms_samples_with_a_scripts_own_tokenizer():
+    expected = json.loads((GOLDEN / "samples.json").read_text())["one_epoch"]["train"]
+    config = GPTDatasetConfig(
+        random_seed=1234,
+        sequence_length=32,
+        blend=([str(GOLDEN / "corpus_text_document")], None),
+        split="80,15,5",
+        tokenizer=SimpleNamespace(vocab_size=50257, eod=50256),
+    )
+    train, valid, _ = BlendedMegatronDatasetBuilder(
+        GPTDataset, [160, None, 0], None, config
+    ).build()
+    assert len(train) == expected["length"] and len(valid) > 1
+    assert train[2]["tokens"].tolist() == expected["first_tokens"][2][:32]
+    assert torch.equal(train[2]["attention_mask"], torch.ones(1, 32, 32).triu(1).bool())
 
 
 def layers_against_plain_pytorch():

@@ -64,7 +64,9 @@ def grouped(words):
 
 
 def world_of(name):
-    return re.search(r"# world: (\d+)", SCRIPTS[name])[1]
+    # At their full size, these two ramp up from less than a micro-batch for each replica.
+    smaller = {"bigscience_13b": "128", "swissai_apertus_8b": "512"}
+    return smaller.get(name) or re.search(r"# world: (\d+)", SCRIPTS[name])[1]
 
 
 def shrunk(name, folder):
