@@ -39,8 +39,8 @@ def main(argv: Sequence[str]) -> None:
         )
     shown = ranked[: cluster.top]
     print(
-        f"{len(ranked)} of {search.layouts} layouts tried fit {cluster.gpus:,} x {cluster.gpu}, with "
-        f"{size(room)} each for tensors.\n"
+        f"{len(ranked)} of {search.layouts} layouts tried fit {cluster.gpus:,} x {cluster.gpu}, "
+        f"with {size(room)} each for tensors.\n"
         f"In {base.precision.dtype_name}, vocabulary {tokenizer.vocab_size:,}{assumption}."
         "\nColumns with ~ are estimates. Times come from data sheets: measure the first few.\n"
     )
@@ -67,7 +67,7 @@ def _read(argv: Sequence[str]) -> tuple[Config, set[str], ClusterConfig]:
         parsed.problems.append("--global-batch-size is missing. Add it: all layouts must keep it.")
     parsed.check()
     cluster = parsed[ClusterConfig]
-    sections = {name: parsed[section] for name, section in SECTIONS.items()}
+    sections = {name: parsed.sections[section] for name, section in SECTIONS.items()}
     return Config(**sections, world_size=cluster.gpus, sections=parsed.sections), typed, cluster
 
 

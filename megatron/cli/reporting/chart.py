@@ -58,7 +58,8 @@ def short(value: float) -> str:
 
 def chart(title: str, x_name: str, series: Sequence[Series], *, log: bool, zero: bool) -> str:
     """`log` allows a logarithmic scale, where values span enough. `zero` puts 0 on the scale."""
-    points = [point[:2] for one in series for point in (*one.line, *one.dots)]
+    points = [point for one in series for point in one.line]
+    points += [(x, y) for one in series for x, y, _ in one.dots]
     if not points:
         return f"<figure><figcaption>{title}</figcaption><p>No values yet.</p></figure>"
     marks = [x for one in series for x, _ in one.marks]

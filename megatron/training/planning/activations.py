@@ -190,7 +190,7 @@ class Activations:
         elif model.qk_layernorm:
             kept += (n + g) * key
         scores = self._scores()
-        passing = queries + pairs * (2 * context if context == 1 else 3 * context)
+        passing: float = queries + pairs * (2 * context if context == 1 else 3 * context)
         if scores:
             # Each block of queries has a gradient of its own for all the keys that it saw.
             seen = self._keys_seen() / BLOCK_QUERIES[shapes.device_type]

@@ -12,7 +12,7 @@ from megatron.config import Config
 from megatron.config.planning import GPU
 from megatron.model.stage import Stage, stages_of
 from megatron.parallel.mesh import Mesh
-from megatron.parallel.placement import placement_of
+from megatron.parallel.placement import Placement, placement_of
 from megatron.runtime.job import Job
 from megatron.tokenizer import Tokenizer
 from megatron.training.planning import timeline
@@ -152,7 +152,8 @@ class Plan(NamedTuple):
 
 def estimate_job(config: Config, recipe: Recipe, tokenizer: Tokenizer) -> Plan:
     estimator = Estimator(config, imagined_mesh(config), tokenizer.vocab_size)
-    estimates, placements = [], {}
+    estimates = []
+    placements: dict[str, Placement] = {}
     for rank in range(config.parallel.pipeline_model_parallel_size):
         mesh = imagined_mesh(config, rank)
         setup = Setup(config, Job(world_size=config.world_size), mesh, tokenizer)
