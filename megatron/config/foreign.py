@@ -49,7 +49,7 @@ HINTS = {
         --use-precision-aware-optimizer --softmax-type=vanilla --glu-linear-offset=0
         --yarn-original-max-position-embeddings=4096 --yarn-beta-fast=32 --yarn-beta-slow=1
         --original-max-position-embeddings=4096 --yarn-correction-range-round-to-int
-        --null-tokenizer-pad-id=-1 --sample-rate=1 --fp8-margin=0 --fp8-interval=1
+        --null-tokenizer-pad-id=-1 --sample-rate=1 --fp8-interval=1
         --megatron-fsdp-main-params-dtype=fp32 --megatron-fsdp-main-grads-dtype=auto|fp32
         --megatron-fsdp-grad-comm-dtype=auto|fp32 --error-injection-rate=0
         --moe-upcycling-granularity=1
@@ -202,9 +202,9 @@ REFUSED = {
         --megatron-fsdp-main-params-dtype= --megatron-fsdp-main-grads-dtype=
         --megatron-fsdp-grad-comm-dtype=""",
     "Remove it to train without this form of low precision": """
-        --fp8-* --no-fp8-wgrad --disable-fp8-wgrad --first-last-layers-bf16 --fp4-* --kitchen-*
-        --num-layers-at-start-in-bf16= --num-layers-at-end-in-bf16= --use-kitchen-attention
+        --fp8-* --no-fp8-wgrad --disable-fp8-wgrad --fp4-* --kitchen-* --use-kitchen-attention
         --te-precision-config-file= --fp16-lm-cross-entropy""",
+    "Use delayed or tensorwise": "--fp8-recipe=mxfp8|blockwise|custom",
     "YaRN stretches a 4096-token context, with betas of 32 and 1": """
         --yarn-original-max-position-embeddings= --original-max-position-embeddings=
         --yarn-beta-fast= --yarn-beta-slow= --no-yarn-correction-range-round-to-int""",

@@ -53,6 +53,7 @@ class Arguments(argparse.Namespace):
             "split": split_of(config.data),
             # Hints on which stock scripts would call into code that Keel lacks.
             **dict.fromkeys(("check_for_spiky_loss", "fp8_param_gather"), False),
+            "fp8": None,  # scripts hand it to a spec, but Keel converts layers by itself
             "iteration": 0,
             "curr_iteration": 0,
             "consumed_train_samples": 0,

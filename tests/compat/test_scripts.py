@@ -85,24 +85,12 @@ def shrunk(name, folder):
     return [word for first, rest in flags.items() for word in (first, *rest)]
 
 
-def lacks_fp8(name):
-    if "--fp8-format" in SCRIPTS[name]:
-        try:
-            read_config(jobs.flags("--bf16 --fp8-format hybrid"))
-        except UsageError as error:
-            assert "--fp8-format changes results" in str(error)
-            return True
-    return False
-
-
 def plan(words, name):
     train(read_config([*words, "--dry-run", "--dry-run-world-size", world_of(name)]), Recipe())
 
 
 @pytest.mark.parametrize("name", UPSTREAMS)
 def test_it_plans_at_its_own_size(name, tmp_path, capsys):
-    if lacks_fp8(name):
-        pytest.skip("FP8 is refused by name")
     plan(words_of(name, tmp_path), name)
     assert f"valid for a world size of {world_of(name)}." in capsys.readouterr().out
     assert not list(tmp_path.iterdir())
@@ -145,15 +133,13 @@ def train_each(commands):
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scripts")
     write_inputs(folder)
-    commands = [shrunk(name, folder) for name in UPSTREAMS if not lacks_fp8(name)]
+    commands = [shrunk(name, folder) for name in UPSTREAMS]
     run_ranks(2, train_each, commands, timeout=570)
     return folder
 
 
 @pytest.mark.parametrize("name", UPSTREAMS)
 def test_it_trains_when_shrunk(name, trained):
-    if lacks_fp8(name):
-        pytest.skip("FP8 is refused by name")
     steps = steps_in(trained / f"{name}.jsonl")
     assert [step["iteration"] for step in steps] == [1, 2, 3]
     for step in steps:
