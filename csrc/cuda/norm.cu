@@ -4,6 +4,9 @@
 // take K = 1, which walks along the row once for each pass and finds it again in the cache.
 #include "dropout.cuh"
 #include "reduce.cuh"
+#ifdef WITH_FP8
+#include "fp8.cuh"
+#endif
 
 // A compile-time choice, since the plain norm would pay for the other's registers.
 #ifdef WITH_RESIDUAL
@@ -38,6 +41,9 @@ struct Forward {
   bool rms;
   float gain_offset, eps;
   Dropout dropout;
+#ifdef WITH_FP8
+  Fp8Output fp8;
+#endif
 };
 
 template <class T, bool Whole, int K>
@@ -89,6 +95,9 @@ __global__ void __launch_bounds__(kMostThreads) forward_kernel(Forward a) {
     a.statistics[2 * row] = mean, a.statistics[2 * row + 1] = scale;
   }
 
+#ifdef WITH_FP8
+  Fp8Encoder encoder(a.fp8);
+#endif
   each_pack<K>(width, [&](int k, int at, int left) {
     Floats x, gain, shift = {};
     recall(k, at, left, x);
@@ -98,6 +107,23 @@ __global__ void __launch_bounds__(kMostThreads) forward_kernel(Forward a) {
       x[j] = (x[j] - mean) * scale * (gain[j] + a.gain_offset) + shift[j];
     }
     store<Whole>((T*)a.out + start + at, left, narrow<T>(x));
+#ifdef WITH_FP8
+    *reinterpret_cast<uint2*>(a.fp8.rows + start + at) = encoder.encode(narrow<T>(x));
+#endif
+  });
+#ifdef WITH_FP8
+  encoder.finish();
+#endif
+}
+
+int run_forward(const Forward& a, int64_t dtype, cudaStream_t stream) {
+  const bool whole = a.width % kPack == 0 && a.width <= kMostThreads * 4 * kPack &&
+                     aligned(a.x, a.bias, a.residual, a.weight, a.norm_bias, a.out, a.total);
+  const dim3 block = row_block(a.width, 4);
+  return dispatch(dtype, whole, [&](auto* type, auto whole) {
+    constexpr bool kWhole = decltype(whole)::value;
+    return launch(forward_kernel<ELEMENT(type), kWhole, kWhole ? 4 : 1>,
+                  dim3(ceil_div(a.rows, block.y)), block, stream, a);
   });
 }
 
@@ -204,6 +230,7 @@ __global__ void __launch_bounds__(kMostThreads) backward_kernel(Backward a) {
 
 }  // namespace
 
+#ifndef WITH_FP8
 extern "C" int norm_forward(const void* x, const void* bias, const void* residual, const void* seed,
                             const void* weight, const void* norm_bias, void* out, void* total,
                             float* statistics, int64_t dtype, int64_t rows, int64_t width,
@@ -211,15 +238,9 @@ extern "C" int norm_forward(const void* x, const void* bias, const void* residua
                             cudaStream_t stream) {
   const Forward a = {x, bias, residual, weight, norm_bias, out, total, statistics, rows, int(width),
                      rms != 0, float(zero_centered), float(eps), Dropout(seed, p, width)};
-  const bool whole = width % kPack == 0 && width <= kMostThreads * 4 * kPack &&
-                     aligned(x, bias, residual, weight, norm_bias, out, total);
-  const dim3 block = row_block(width, 4);
-  return dispatch(dtype, whole, [&](auto* type, auto whole) {
-    constexpr bool kWhole = decltype(whole)::value;
-    return launch(forward_kernel<ELEMENT(type), kWhole, kWhole ? 4 : 1>,
-                  dim3(ceil_div(rows, block.y)), block, stream, a);
-  });
+  return run_forward(a, dtype, stream);
 }
+#endif
 
 extern "C" int norm_backward(const void* grad, const void* grad_total, const void* total,
                              const void* weight, const float* statistics, const void* seed,

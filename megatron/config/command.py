@@ -12,6 +12,7 @@ from megatron.config.checkpoint import CheckpointConfig
 from megatron.config.compat import CompatParser, ForeignFlag
 from megatron.config.data import DataConfig
 from megatron.config.flags import Section, flags_of
+from megatron.config.fp8 import Fp8Config
 from megatron.config.kernels import KernelConfig
 from megatron.config.layout import Workload
 from megatron.config.logging import LoggingConfig
@@ -32,6 +33,7 @@ class Config:
     model: ModelConfig
     parallel: ParallelConfig
     precision: PrecisionConfig
+    fp8: Fp8Config
     optimizer: OptimizerConfig
     schedule: ScheduleConfig
     training: TrainingConfig
@@ -112,6 +114,8 @@ def config_from(parsed: Parsed, world_size: int | None) -> Config:
         parsed.problems += _length_problems(parsed[ModelConfig], parsed[DataConfig])
     if world_size and have(ModelConfig, DataConfig, ParallelConfig, TrainingConfig):
         parsed.problems += _layout_problems(parsed, world_size)
+    if have(Fp8Config, *(others := (ModelConfig, ParallelConfig, PrecisionConfig, TrainingConfig))):
+        parsed.problems += parsed[Fp8Config].conflicts(*(parsed.sections[kind] for kind in others))
     parsed.check()
     return Config(
         **{name: parsed.sections[section] for name, section in SECTIONS.items()},

@@ -1,9 +1,9 @@
 """The only file that uses private parts of PyTorch. Each use has a fallback."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -71,3 +71,20 @@ def current_stream_handle() -> int:
     """The current `cudaStream_t`. The public way builds a Stream object on every kernel launch."""
     raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
     return raw(torch.cuda.current_device()) if raw else torch.cuda.current_stream().cuda_stream
+
+
+def times_written(x: Tensor) -> int | None:
+    """Grows with each in-place change. None if that is not known."""
+    return None if x.is_inference() else getattr(x, "_version", None)
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler into every job.
+
+    Were the mark ignored, a compiled graph would break at the call and still be right.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

@@ -22,6 +22,7 @@ from megatron.runtime import console
 from megatron.runtime.progress import phase
 from megatron.training.callbacks import Callback, Evaluation, Event, Metrics, StepReport
 from megatron.training.feed import Feed
+from megatron.training.fp8 import Fp8Training
 from megatron.training.passes import Passes
 from megatron.training.recipe import Recipe, Setup
 from megatron.training.stopping import Stopping
@@ -61,9 +62,11 @@ class Trainer:
         self._saver, self._stopping = saver, stopping
         self._tally = Tally(setup.job, setup.mesh, [*_COUNTERS, *Stopping.COUNTERS])
         self._passes = Passes(setup, recipe, replicas, self._tally, timers)
+        self._fp8 = Fp8Training(setup, replicas)
         # For state that no gradient moves, such as a router's selection bias.
         modules: list[Any] = [module for chunk in replicas.chunks for module in chunk.modules()]
         self._after_update = [m.after_update for m in modules if hasattr(m, "after_update")]
+        self._after_update.append(self._fp8.after_update)
         self._feeds: dict[str, Feed] = {}
         self._first_iteration = self._saved_iteration = self._skips_in_a_row = 0
 
@@ -123,6 +126,7 @@ class Trainer:
         )
         counts_zeros = logged and config.logging.log_num_zeros_in_grad
 
+        self._fp8.before_passes()
         self._passes.train(self._feed("training", self.consumed_samples), size, scale)
         tally.count("gradient", self.optimizer.squared_gradient_norm())
         if counts_zeros:
@@ -254,6 +258,7 @@ class Trainer:
                 "kind": self.config.optimizer.optimizer,
                 "step": self.optimizer.steps,
                 "loss_scaler": self.loss_scale.state(),
+                **self._fp8.state(),
             },
             scheduler=self.schedule.state(),
             rng=stream_states(self.setup.mesh.device),
@@ -279,6 +284,7 @@ class Trainer:
             self.schedule.restore(state.scheduler)
             self.optimizer.steps = state.optimizer_scalars["step"]
             self.loss_scale.restore(state.optimizer_scalars["loss_scaler"])
+            self._fp8.restore(state.optimizer_scalars)
             self.optimizer.after_loading(masters_loaded=loaded.optimizer_loaded)
             self.replicas.publish_weights()
         seed_dropout(self.config.training.seed, self.iteration, setup.mesh)

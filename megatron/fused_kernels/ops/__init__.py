@@ -1,5 +1,6 @@
 """The ops that the model is made of. Each runs a native kernel if it can, and else its twin."""
 
+from megatron.fused_kernels.ops import fp8_norm as fp8_norm  # registers the FP8 kernels
 from megatron.fused_kernels.ops import moe_permute as moe_permute  # registers its kernel
 from megatron.fused_kernels.ops.adam import adam_step
 from megatron.fused_kernels.ops.attention import attention

@@ -21,6 +21,8 @@ KERNELS = {
     for name, kernel in registry.registered().items()
     if kernel.check.__module__.startswith(ops.__name__)
 }
+# These have no CPU source, and tests/fp8 covers them.
+FP8 = {name: KERNELS.pop(name) for name in list(KERNELS) if name.startswith("fp8_")}
 _HOST = [os.environ.get("CXX", "c++"), "-std=c++17", "-shared", "-fPIC"]
 _CPU = [*_HOST, "-O2", "-fno-math-errno", "-fno-trapping-math", "-Wall", "-Wno-psabi"]
 COMPILERS = {
@@ -41,7 +43,8 @@ def build(command, source, suffix=".so"):
         pytest.skip(f"no {command[0]}")
     digest = hashlib.sha256(f"{command} {source.name}".encode())
     headers = [*source.parent.glob("*.h"), *source.parent.glob("*.cuh"), *EMULATOR.iterdir()]
-    for path in sorted([source, *headers, *source.parent.glob("norm.*")]):
+    included = source.parent.glob("*.cu") if source.name.startswith("fp8_") else ()
+    for path in sorted([source, *headers, *source.parent.glob("norm.*"), *included]):
         digest.update(path.read_bytes())
     folder = Path(os.environ["MEGATRON_KERNEL_CACHE"]).with_name("op-tests")
     target = folder / f"{source.stem}-{digest.hexdigest()[:16]}{suffix}"
@@ -70,7 +73,7 @@ class Guarded:
 
     @functools.cached_property
     def library(self):
-        path = build(COMPILERS[self.provider], KERNELS[self.name].sources[self.kind])
+        path = build(COMPILERS[self.provider], (KERNELS | FP8)[self.name].sources[self.kind])
         return Library(name=self.name, kind="cuda" if self.provider == "gpu" else "cpu", path=path)
 
     def call(self, symbol, *arguments):
@@ -122,8 +125,8 @@ def serving(name, margins=True):
     provider = Provider(name, torch.device("cuda" if name == "gpu" else "cpu"), [])
     libraries = {
         (kernel, provider.device.type): Guarded(kernel, name, provider.calls, margins)
-        for kernel in KERNELS
-        if name == "gpu" or (name != "twin" and KERNELS[kernel].sources)
+        for kernel, known in (KERNELS if name == "cpu" else KERNELS | FP8).items()
+        if name == "gpu" or (name != "twin" and known.sources)
     }
     former = registry.serve(libraries)
     try:

@@ -56,6 +56,7 @@ inline uint32_t __float_as_uint(float value) { return same_bits<uint32_t>(value)
 #define __expf expf
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline void atomicMax(unsigned* at, unsigned value) { *at = *at > value ? *at : value; }
 inline void __stwb(uint4* to, uint4 value) { to->x = value.x, *to = value; }
 
 namespace {
