@@ -4,6 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import resource
+import shutil
+import tempfile
+import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -53,20 +56,35 @@ def build_datasets(
     _allow_many_files()
     documents = functools.cache(functools.partial(_open, config, tokenizer))
 
+    # Mock data has no folder that its user would clean, so its indices are not kept. A node's
+    # ranks still share one copy: its files are removed once all have mapped them.
+    passing = config.mock_data and config.data_cache_path is None
+    scratch = (
+        Path(tempfile.gettempdir(), f"megatron-indices-{uuid.uuid4().hex}") if passing else None
+    )
+
     @functools.cache
     def prepare() -> list[dict | None]:
-        parts = _with_folders(config, _plan(config, tokenizer, sample_counts, seed))
-        _store_indices(config, tokenizer, [part for part in parts if part])
+        parts = _with_folders(config, _plan(config, tokenizer, sample_counts, seed), scratch)
+        _store_indices(config, tokenizer, [part for part in parts if part], announce=not passing)
         return [dataclasses.asdict(part) if part else None for part in parts]
 
-    # Rank 0 goes first, so nodes that share its cache find their indices ready.
-    if job.world_size > job.local_world_size:
-        job.lead("building sample indices", lambda: bool(prepare()))
-    planned = job.lead("building sample indices", prepare, scope="node")
-    train, valid, test = (
-        GPTDataset(Part.from_json(part), documents, config, tokenizer, fim) if part else None
-        for part in planned
-    )
+    try:
+        # Rank 0 goes first, so nodes that share its cache find their indices ready.
+        if job.world_size > job.local_world_size and not passing:
+            job.lead("building sample indices", lambda: bool(prepare()))
+        planned = job.lead("building sample indices", prepare, scope="node")
+        train, valid, test = (
+            GPTDataset(Part.from_json(part), documents, config, tokenizer, fim) if part else None
+            for part in planned
+        )
+        if passing:
+            for dataset in filter(None, (train, valid, test)):
+                _ = dataset.members[0].index
+            job.exchange("mapping the sample indices")
+    finally:
+        if scratch is not None:
+            shutil.rmtree(scratch, ignore_errors=True)
     for dataset in (train, valid, test):
         if dataset is not None:
             console.say("\n".join(dataset.part.describe(most=8)))
@@ -80,7 +98,7 @@ def _open(config: DataConfig, tokenizer: Tokenizer, prefix: str | None) -> Docum
 
 
 def _folder(config: DataConfig, prefix: str | None) -> Path:
-    return Path(config.data_cache_path or cache.default_folder(prefix))
+    return Path(config.data_cache_path or cache.default_folder(str(prefix)))
 
 
 def _plan(
@@ -100,7 +118,9 @@ def _plan(
     return plan_parts(config, sample_counts, seed, opener)
 
 
-def _with_folders(config: DataConfig, parts: list[Part | None]) -> list[Part | None]:
+def _with_folders(
+    config: DataConfig, parts: list[Part | None], scratch: Path | None
+) -> list[Part | None]:
     """The same plan, with a folder for each index that is to be stored."""
 
     def placed(part: Part) -> Part:
@@ -108,7 +128,7 @@ def _with_folders(config: DataConfig, parts: list[Part | None]) -> list[Part | N
         if config.data_cache_path is None and work < _WORTH_STORING:
             return part
         members = [
-            dataclasses.replace(member, folder=str(_folder(config, member.prefix)))
+            dataclasses.replace(member, folder=str(scratch or _folder(config, member.prefix)))
             for member in part.members
         ]
         return dataclasses.replace(part, members=members, folder=members[0].folder)
@@ -116,7 +136,9 @@ def _with_folders(config: DataConfig, parts: list[Part | None]) -> list[Part | N
     return [part and placed(part) for part in parts]
 
 
-def _store_indices(config: DataConfig, tokenizer: Tokenizer, parts: list[Part]) -> None:
+def _store_indices(
+    config: DataConfig, tokenizer: Tokenizer, parts: list[Part], *, announce: bool
+) -> None:
     wanted: dict[Path, tuple[str, Order | Mix, str | None]] = {}
     for part in parts:
         entries = [(m.folder, m.order, m.prefix) for m in part.members]
@@ -151,7 +173,7 @@ def _store_indices(config: DataConfig, tokenizer: Tokenizer, parts: list[Part]) 
     work = sum(order.work for _, order, _ in wanted.values())
     with phase("building sample indices", work) as building:
         built = sum(_on_threads(config.num_dataset_builder_threads, ensure, list(wanted.values())))
-    if wanted:
+    if wanted and announce:
         folders = {folder for folder, _, _ in wanted.values()}
         where = folders.pop() if len(folders) == 1 else f"{len(folders):,} cache folders"
         console.say(f"sample indices: {built:,} built, {len(wanted) - built:,} found, in {where}")

@@ -33,13 +33,12 @@ def probes(size: int, width: int) -> Iterator[tuple[int, int]]:
         yield from (((size - width) * k // 15, width) for k in range(16))
 
 
-def default_folder(prefix: str | None) -> Path:
+def default_folder(prefix: str) -> Path:
     """PREFIX/cache if it can be written, else a folder in the user's cache."""
-    if prefix is not None:
-        folder = Path(prefix, "cache")
-        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        if nearest.is_dir() and os.access(nearest, os.W_OK):
-            return folder
+    folder = Path(prefix, "cache")
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if nearest.is_dir() and os.access(nearest, os.W_OK):
+        return folder
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "megatron", "indices")
 
 

@@ -3,7 +3,9 @@ import json
 import os
 import resource
 import shutil
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,6 +117,22 @@ def test_mock_documents_count_up():
     assert (follows | (window[1:] == 49)).all()
     lengths = np.random.default_rng(0).integers(1, 4096, 100_000, np.int32)
     assert len(train) == (int(lengths.sum()) - 1) // 5000
+
+
+def _read_mock_data(folder):
+    tempfile.tempdir = os.environ["XDG_CACHE_HOME"] = str(folder)
+    with start_job(RuntimeConfig(device="cpu")) as job:
+        train, _, _ = datasets_of(None, job=job, mock_data=True, seq_length=1024)
+        job.exchange("the files are gone")
+        return windows(train, 3), "v1.index (deleted)" in Path("/proc/self/maps").read_text()
+
+
+def test_ranks_share_the_indices_of_mock_data_and_leave_none_behind(tmp_path):
+    kept = {"mock_data": True, "seq_length": 1024, "data_cache_path": str(tmp_path / "kept")}
+    expected = windows(datasets_of(None, **kept)[0], 3)
+    (tmp_path / "home").mkdir()
+    assert run_ranks(2, _read_mock_data, tmp_path / "home") == [(expected, True)] * 2
+    assert [file.parent.name for file in tmp_path.rglob("*.index")] == ["kept"]
 
 
 @pytest.mark.parametrize(("pad", "allow", "masked"), [(7, 0, 1), (999, 0, 0), (999, 1, 1)])
