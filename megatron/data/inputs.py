@@ -33,6 +33,13 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+# Files that would otherwise pass for text: where their signature is, the signature, and the advice.
+_NOT_TEXT = (
+    (0, b"PK\x03\x04", "a zip archive. Unpack it, and give its folder"),
+    (257, b"ustar\x0000", "a tar archive. Unpack it, and give its folder"),
+    (257, b"ustar  \0", "a tar archive. Unpack it, and give its folder"),
+    (0, b"version https://git-lfs", "only a Git LFS pointer. Fetch it with `git lfs pull`"),
+)
 
 
 def format_by_name(path: Path) -> str | None:
@@ -73,9 +80,13 @@ def _in_folder(folder: Path, config: CorpusConfig) -> Iterator[Path]:
     def unreadable(error: OSError) -> None:
         raise UsageError(f"--input {error.filename} cannot be listed: {error.strerror}.")
 
-    files = []
+    files, seen = [], set()
     for parent, folders, names in os.walk(folder, onerror=unreadable, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+        if (real := os.path.realpath(parent)) in seen:  # links can form loops
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
         files += [Path(parent, name) for name in names if not name.startswith(".")]
     others = []
     for file in sorted(files):
@@ -103,7 +114,10 @@ def open_text(raw: io.BufferedReader, encoding: str) -> io.TextIOWrapper:
         unpacked = _Zstandard(raw)
     if unpacked is not None:
         stream = io.BufferedReader(unpacked, 1 << 16)
-    head = stream.peek(4)
+    head = stream.peek(265)
+    for place, signature, advice in _NOT_TEXT:
+        if head.startswith(signature, place):
+            raise UsageError(f"{raw.name} is {advice}.")
     marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
     return io.TextIOWrapper(stream, marked or encoding, "surrogateescape")
 

@@ -67,6 +67,11 @@ def preprocess(corpus: CorpusConfig, output: PreprocessConfig, chosen: Tokenizer
         [output.append_eod, CHUNK_SIZE],
     ]
     prefix = Path(output.output_prefix)
+    if os.path.basename(output.output_prefix) in (".", ".."):
+        raise UsageError(
+            f"--output-prefix {output.output_prefix} is a folder. Add a name for the files, like "
+            f"{output.output_prefix}/corpus."
+        )
     folder = prefix.with_name(f".{prefix.name}.partial")
     try:
         draft = Draft(folder, _STREAMS * len(corpus.json_keys), settings, files)

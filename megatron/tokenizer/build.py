@@ -9,6 +9,11 @@ from megatron.tokenizer.base import Tokenizer
 
 def build_tokenizer(config: TokenizerConfig) -> Tokenizer:
     if missing := list(config.missing()):
+        if config.tokenizer_type is None and (model := config.tokenizer_model):
+            kind = "SentencePiece" if model.endswith(".model") else "HuggingFace"
+            missing = [
+                f"--tokenizer-model {model} needs a type. Add --tokenizer-type {kind}Tokenizer."
+            ]
         raise UsageError(*missing)
     tokenizer = _load(config)
     tokenizer.name = config.type_name
@@ -47,9 +52,10 @@ def _file(flag: str, name: str | None) -> Path:
         with path.open("rb") as file:
             head = file.read(64)
     except OSError as error:
-        raise UsageError(
-            f"{flag} {name} cannot be read: {error.strerror}. Give the tokenizer's file."
-        ) from None
+        advice = "Give the tokenizer's file."
+        if flag == "--tokenizer-model" and path.suffix not in (".model", ".json"):
+            advice += " A folder or a name on the Hub needs --tokenizer-type HuggingFaceTokenizer."
+        raise UsageError(f"{flag} {name} cannot be read: {error.strerror}. {advice}") from None
     if head.startswith(b"version https://git-lfs"):
         raise UsageError(f"{flag} {name} is only a Git LFS pointer. Fetch it with `git lfs pull`.")
     return path

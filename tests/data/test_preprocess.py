@@ -7,7 +7,9 @@ import os
 import signal
 import subprocess
 import sys
+import tarfile
 import tracemalloc
+import zipfile
 
 import psutil
 import pytest
@@ -152,6 +154,38 @@ def test_folders_and_globs_go_by_name(tmp_path):
         assert preprocess(tmp_path, source=source)[0] == 0
         assert result(tmp_path) == [[[number]] for number in expected]
     assert "matches no file" in preprocess(tmp_path, source="in/*.gz")[1]
+
+
+def test_links_that_loop_are_followed_once(tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.jsonl").write_text(jsonl(["1 2"]))
+    for name in ("latest", "current"):
+        (tmp_path / "in" / name).symlink_to(".")
+    assert preprocess(tmp_path, source="in")[0] == 0
+    assert result(tmp_path) == [[[1, 2]]]
+
+
+def test_archives_and_pointers_are_named_and_never_read_as_text(tmp_path):
+    (tmp_path / "in.jsonl").write_text(jsonl(MANY))
+    for name, style in [("gnu.tar.gz", tarfile.GNU_FORMAT), ("pax.tar.gz", tarfile.PAX_FORMAT)]:
+        with tarfile.open(tmp_path / name, "w:gz", format=style) as archive:
+            archive.add(tmp_path / "in.jsonl")
+    with zipfile.ZipFile(tmp_path / "in.zip", "w") as archive:
+        archive.write(tmp_path / "in.jsonl")
+    (tmp_path / "in.txt").write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n")
+    advice = dict.fromkeys(["gnu.tar.gz", "pax.tar.gz", "in.zip"], "Unpack") | {
+        "in.txt": "lfs pull"
+    }
+    for name, fix in advice.items():
+        status, printed = preprocess(tmp_path, "--skip-bad-records", source=name)
+        assert (status, f"{name} is" in printed, fix in printed) == (2, True, True)
+
+
+def test_the_current_folder_is_not_a_prefix(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.jsonl").write_text(jsonl(MANY))
+    status, printed = preprocess(tmp_path, "--output-prefix", ".")
+    assert (status, "like ./corpus" in printed) == (2, True)
 
 
 def test_partitions_deal_documents_round_robin(tmp_path):

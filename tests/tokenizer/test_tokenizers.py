@@ -234,3 +234,16 @@ def test_a_file_of_another_kind_is_refused(kind, tmp_path):
     (tmp_path / "model").write_text("IQ== 0\nIg== 1\n")
     with pytest.raises(UsageError, match="is not a"):
         built(kind, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "fitting"),
+    [
+        (None, "absent.model", "SentencePieceTokenizer"),
+        (None, "someone/absent", "HuggingFaceTokenizer"),
+        ("Llama2Tokenizer", "someone/absent", "HuggingFaceTokenizer"),
+    ],
+)
+def test_a_model_without_its_type_gets_the_type_that_fits(kind, model, fitting):
+    with pytest.raises(UsageError, match=f"--tokenizer-type {fitting}"):
+        build_tokenizer(TokenizerConfig(tokenizer_type=kind, tokenizer_model=model))
