@@ -20,21 +20,6 @@ from megatron.fused_kernels.registry import Kernel
 from megatron.runtime import console
 from megatron.runtime.job import Job
 
-# A job names those of these that it needs. Any other kernel is a fork's, and is always loaded.
-OWN_KERNELS = (
-    "masked_softmax",
-    "bias_dropout_add",
-    "norm",
-    "bias_dropout_add_norm",
-    "bias_gelu",
-    "swiglu",
-    "rope",
-    "cross_entropy",
-    "adam",
-    "weight_gradient",
-    "dataset_index",
-)
-
 
 @dataclass(frozen=True)
 class Choice:
@@ -100,10 +85,10 @@ def load_kernels(
 
 def select(config: KernelConfig, names: Collection[str] | None) -> list[Kernel]:
     """The kernels that a job with these `names` deals with, in a fixed order."""
-    if names is None or names:
+    if names is None or names or set(config.disable_kernels) - set(registry.registered()):
         importlib.import_module("megatron.fused_kernels.ops")
     known = registry.registered()
-    valid = list(dict.fromkeys([*OWN_KERNELS, *sorted(known)]))
+    valid = sorted({*known, "dataset_index"})  # which only a job that reads data registers
     problems = []
     for name in config.disable_kernels:
         if name not in valid:
@@ -112,8 +97,13 @@ def select(config: KernelConfig, names: Collection[str] | None) -> list[Kernel]:
             problems.append(f"--disable-kernels {name}: there is no such kernel. {advice}")
     if problems:
         raise UsageError(*problems)
-    wanted = (name for name in valid if names is None or name in names or name not in OWN_KERNELS)
-    return [known[name] for name in wanted if name in known]
+    wanted = (name for name in sorted(known) if names is None or name in names or _is_foreign(name))
+    return [known[name] for name in wanted]
+
+
+def _is_foreign(name: str) -> bool:
+    """A job names those of Keel's kernels that it needs. It cannot know the others."""
+    return not selfcheck.defining_module(name)[0].startswith("megatron.")
 
 
 def twin_of(kernel: Kernel) -> str:

@@ -145,8 +145,7 @@ def _work(plan: dict[str, Any], first: int, folder: Path) -> None:
 def _check_one(offer: Offer, module: list[str], device: torch.device, seconds: float) -> None:
     kernel = _import_kernel(offer.name, *module)
     if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.zeros(1, device=device)  # makes the context, which is not the kernel's time
+        _make_context(device)  # which is not the kernel's time
     torch.manual_seed(0)
     signal.setitimer(signal.ITIMER_REAL, seconds)
     provider = _Watched(offer.open())
@@ -158,6 +157,20 @@ def _check_one(offer: Offer, module: list[str], device: torch.device, seconds: f
         raise Unavailable(
             "its self-check never called it", "Give `check` an input that the kernel takes."
         )
+
+
+def _make_context(device: torch.device) -> None:
+    try:
+        torch.cuda.set_device(device)
+        torch.zeros(1, device=device)
+    except RuntimeError as error:
+        gist = str(error).partition("\n")[0]
+        raise Unavailable(
+            f"its self-check could not use the GPU beside this job ({gist})",
+            "If the GPU is full or admits one process at a time (EXCLUSIVE_PROCESS), run "
+            "`megatron kernels build` on it once before the job. The cache keeps the result.",
+            str(error),
+        ) from None
 
 
 def _import_kernel(name: str, module: str, file: str | None) -> registry.Kernel:

@@ -1,5 +1,6 @@
 """Missing and broken tools, bad kernels, nodes that differ, and the flags."""
 
+import importlib
 import os
 import re
 import sys
@@ -11,6 +12,8 @@ import torch
 from megatron.config.kernels import KernelConfig
 from megatron.config.parsing import Parser
 from megatron.fused_kernels import loader, selfcheck, toolchain
+from megatron.fused_kernels.failure import Unavailable
+from megatron.fused_kernels.offer import Offer
 from tests.fused_kernels.scene import (
     REAL_CXX,
     Scene,
@@ -242,9 +245,26 @@ def test_a_fusion_flag_keeps_its_kernel_from_being_built_or_loaded(scene):
 )
 def test_each_flag_turns_off_only_its_own_kernels(flag, kernels):
     config = Parser("job", "", [KernelConfig]).read([flag]).check()[KernelConfig]
-    assert {name for name in loader.OWN_KERNELS if config.turned_off_by(name)} == kernels
+    assert {k.name for k in loader.select(config, None) if config.turned_off_by(k.name)} == kernels
 
 
 def test_an_unknown_name_gets_the_nearest(scene):
     with scene.start("--disable-kernels", "sqare") as ranks:
         assert ranks.wait() == [2] and "Did you mean square?" in ranks.output()
+
+
+def test_a_job_gets_none_of_our_kernels_that_it_did_not_name():
+    importlib.import_module("megatron.data.index_ops")
+    names = {kernel.name for kernel in loader.select(KernelConfig(), ["norm"])}
+    assert names & {"norm", "rope", "moe_permute", "fp8_cast", "dataset_index"} == {"norm"}
+
+
+def test_a_gpu_that_admits_no_second_process_is_not_blamed_on_the_kernel(monkeypatch):
+    def refuse(device):
+        raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable\nMore.")
+
+    monkeypatch.setattr(torch.cuda, "set_device", refuse)
+    offer, module = Offer("norm", "cuda", "cached"), ["megatron.fused_kernels.ops", ""]
+    with pytest.raises(Unavailable, match="busy or unavailable") as raised:
+        selfcheck._check_one(offer, module, torch.device("cuda:0"), 1)
+    assert "megatron kernels build" in raised.value.fix
