@@ -72,8 +72,9 @@ def _merges(ranks: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def _from_tiktoken(tokenizer: Tokenizer, config: TokenizerConfig) -> tokenizers.Tokenizer:
-    from megatron.tokenizer.tik import _WORDS
+    from megatron.tokenizer.tik import TikTokenizer
 
+    assert isinstance(tokenizer, TikTokenizer)
     # Byte-level files spell a byte as itself if it prints in Latin-1, and the others from U+0100.
     unprintable = [*range(33), *range(127, 161), 173]
     spelling = {byte: 256 + place for place, byte in enumerate(unprintable)}
@@ -81,8 +82,7 @@ def _from_tiktoken(tokenizer: Tokenizer, config: TokenizerConfig) -> tokenizers.
     ranks = {piece.translate(spelling): id for id, piece in enumerate(pieces[reserved:], reserved)}
     specials = {piece: id for id, piece in enumerate(pieces[:reserved])}
     made = tokenizers.Tokenizer(models.BPE(specials | ranks, _merges(ranks), ignore_merges=True))
-    pattern = _WORDS[config.tiktoken_pattern] + r"|\s+(?!\S)|\s+"
-    words = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    words = pre_tokenizers.Split(tokenizers.Regex(tokenizer.pattern), "isolated")
     letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     made.pre_tokenizer = pre_tokenizers.Sequence([words, letters])
     made.decoder = decoders.ByteLevel()

@@ -15,7 +15,7 @@ from megatron.checkpoint.state import MASTER, OPTIMIZER, RNG, Loaded, TrainingSt
 from megatron.config import Config
 from megatron.config.errors import UsageError
 from megatron.parallel.shards import Shard
-from megatron.runtime import console
+from megatron.runtime import console, phrases
 from megatron.runtime.job import Job
 from megatron.runtime.progress import phase
 from megatron.tokenizer import Tokenizer
@@ -43,6 +43,28 @@ def load_state(
 
     All ranks call it, and all get the same verdict.
     """
+    loaded = _load_as_flags_say(config, job, state, tokenizer)
+    if config.checkpoint.save and not config.training.skip_train and job.rank == 0:
+        _warn_of_overwriting(config, Path(config.checkpoint.save), loaded)
+    return loaded
+
+
+def _warn_of_overwriting(config: Config, root: Path, loaded: Loaded | None) -> None:
+    """Say it now, as after a forgotten --load: at the first save it would be too late."""
+    start, flags = loaded.state.iteration if loaded else 0, config.checkpoint
+    if later := [name for name in folder.listed(root) if folder.iteration_of(name) > start]:
+        resumes = flags.load and not flags.finetune and Path(flags.load).resolve() == root.resolve()
+        advice = f"To resume that run, give --load {root} without --finetune. " * (not resumes)
+        console.warn(
+            f"--save {root} already holds {phrases.some(later)}, but this job starts at iteration "
+            f"{start}. Its checkpoints will replace those of the same iteration. {advice}"
+            "To keep them, choose another --save."
+        )
+
+
+def _load_as_flags_say(
+    config: Config, job: Job, state: TrainingState, tokenizer: Tokenizer | None
+) -> Loaded | None:
     flags = config.checkpoint
     for given, weights_only in ((flags.load, flags.finetune), (flags.pretrained_checkpoint, True)):
         if given is None:
@@ -207,7 +229,8 @@ class _Loader:
             )
 
     def _check_course(self, source: Source, progress: Progress) -> None:
-        rows = settings.differences(progress.run, run_facts.course(self.config))
+        course = run_facts.course(self.config, self.state.data_fingerprint)
+        rows = settings.differences(progress.run, course)
         if any(row[0] == "data-parallel size" for row in rows):
             raise UsageError(
                 f"The flags contradict {source.path}:\n{settings.table(rows)}\nThe cyclic loader "
@@ -217,7 +240,8 @@ class _Loader:
             )
         if rows:
             console.warn(
-                f"The samples will not follow on from those of {source.path}:\n"
+                f"The samples may not follow on from those of {source.path}, since the first "
+                f"{progress.consumed_train_samples:,} are skipped in an order that has changed:\n"
                 + settings.table(rows)
             )
 

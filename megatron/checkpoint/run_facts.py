@@ -7,7 +7,7 @@ from megatron.config import Config
 from megatron.runtime.job import Job
 
 
-def course(config: Config) -> dict[str, Any]:
+def course(config: Config, data_fingerprint: str | None) -> dict[str, Any]:
     """The settings that decide which samples come next."""
     data, training = config.data, config.training
     facts = {
@@ -16,6 +16,8 @@ def course(config: Config) -> dict[str, Any]:
         "--split": data.split,
         "--dataloader-type": data.dataloader_type,
     }
+    if data_fingerprint:
+        facts |= {"training data, blend or epochs": data_fingerprint}
     if data.dataloader_type == "cyclic":
         facts |= {"--no-data-sharding": not data.data_sharding}
         if data.data_sharding:

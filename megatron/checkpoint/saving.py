@@ -27,7 +27,7 @@ from megatron.runtime.job import Job
 from megatron.runtime.progress import phase
 from megatron.tokenizer import Tokenizer
 
-_GRACE_SECONDS = 20  # what a failing job gives a background save to finish
+_GRACE_SECONDS = 20  # without progress, after which a failing job gives a background save up
 _VISIBILITY_SECONDS = 60  # how long NFS may remember that a name did not exist
 
 
@@ -64,13 +64,16 @@ class Saver:
     def __enter__(self) -> "Saver":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
             return
-        # The other ranks may not be here, so this one waits alone.
-        grace = 0 if kind is KeyboardInterrupt else _GRACE_SECONDS
-        if (not self._writing or self._writing.finished.wait(grace)) and self._claim:
+        writing = self._writing
+        if writing and not isinstance(error, KeyboardInterrupt) and writing.is_pending():
+            # The other ranks may not be here, and the first to report an error ends them all.
+            with phase(f"finishing checkpoint {self._iteration} after an error") as progress:
+                writing.outlast(_GRACE_SECONDS, progress)
+        if self._claim and (not writing or writing.finished.is_set()):
             self._claim.release()
 
     def save(self, state: TrainingState) -> None:
@@ -162,13 +165,6 @@ class Saver:
     def _begin(self, iteration: int) -> str:
         private = private_name(self._root / folder.name_of(iteration))
         try:
-            names = folder.listed(self._root) if self._iteration is None else []
-            if later := [name for name in names if folder.iteration_of(name) >= iteration]:
-                console.warn(
-                    f"{self._root} already holds {', '.join(later[:5])} from an earlier job. A "
-                    "restart will resume from this job's checkpoints, which replace those of the "
-                    "same iteration."
-                )
             private.mkdir()
         except OSError as error:
             raise RunError(
@@ -197,7 +193,7 @@ class Saver:
             state.consumed_valid_samples,
             copy.deepcopy(state.optimizer_scalars) if self._flags.save_optim else None,
             copy.deepcopy(state.scheduler) if self._flags.save_optim else None,
-            run_facts.course(self._config),
+            run_facts.course(self._config, state.data_fingerprint),
             run_facts.layout(self._config, self._job),
         )
 

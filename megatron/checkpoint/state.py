@@ -24,6 +24,7 @@ class TrainingState:
     optimizer_scalars: dict[str, Any] = field(default_factory=dict)
     scheduler: dict[str, Any] = field(default_factory=dict)
     rng: dict[str, Tensor] = field(default_factory=dict)
+    data_fingerprint: str | None = None  # of the training set's contents and order, if it has one
 
 
 @dataclass

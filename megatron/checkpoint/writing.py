@@ -63,6 +63,23 @@ class Writing:
                 progress.advance(0)
         return self.problem()
 
+    def is_pending(self) -> bool:
+        """Whether this rank knows of neither a commit nor a failure."""
+        if self._cancelled or self._error:
+            return False
+        return self.folder.exists() if self._job.rank else not self.finished.is_set()
+
+    def outlast(self, patience: float, progress: Phase) -> None:
+        """Wait for the commit, without the other ranks' help, while any of them still writes."""
+        self._wake.set()
+        seen, since = None, time.monotonic()
+        with contextlib.suppress(OSError):
+            while self.is_pending() and time.monotonic() - since < patience:
+                if seen != (now := (_bytes_in(self.folder), self._last_progress)):
+                    seen, since = now, time.monotonic()
+                    progress.advance(0)
+                time.sleep(max(0.1, self._job.world_size / 200))
+
     def cancel(self) -> None:
         self._cancelled = True
         self._wake.set()
@@ -121,7 +138,8 @@ def _receipt_name(rank: int) -> str:
 
 def _bytes_in(folder: Path) -> int:
     total = 0
-    for path in folder.iterdir():
-        with contextlib.suppress(FileNotFoundError):  # a receipt is being renamed
-            total += path.stat().st_size
+    with contextlib.suppress(FileNotFoundError):  # the folder has just been committed
+        for path in folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):  # a receipt is being renamed
+                total += path.stat().st_size
     return total

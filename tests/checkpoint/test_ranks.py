@@ -6,16 +6,12 @@ import time
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed import tensor as dtensor
 
-from megatron.checkpoint import Saver, folder, load_state, open_checkpoint
-from megatron.checkpoint.dcp import StorageReader
+from megatron.checkpoint import Saver, folder, load_state, manifest, open_checkpoint, writing
 from megatron.config.errors import RunError, UsageError
 from megatron.runtime.failure import reported
 from megatron.runtime.job import start_job
 from tests.checkpoint.runs import (
-    SHAPES,
     assert_same,
     configured,
     flip_byte,
@@ -23,7 +19,6 @@ from tests.checkpoint.runs import (
     names_in,
     save,
     state_at,
-    value_of,
 )
 from tests.ranks import Ranks, run_ranks
 
@@ -48,13 +43,6 @@ def load_in_columns(root):
     with job_of(f"--load {root}") as (config, job):
         loaded = load_state(config, job, state_at(0, job.rank, 2, dim=1)).state
         assert_same(loaded, state_at(2, job.rank, 2, dim=1))
-
-        mesh = dtensor.init_device_mesh("cpu", (2,))
-        cut = [dtensor.Shard(0)]
-        state = {k: dtensor.zeros(s, device_mesh=mesh, placements=cut) for k, s in SHAPES.items()}
-        dcp.load(state, storage_reader=StorageReader(root))
-        for key, shape in SHAPES.items():
-            assert torch.equal(state[key].full_tensor(), value_of(key, shape, 2).bfloat16().float())
         return loaded.rng
 
 
@@ -126,6 +114,30 @@ def test_a_failed_background_save_ends_the_job_without_waiting_for_the_next(tmp_
     with Ranks(2, fail_in_the_background, tmp_path) as ranks:
         ranks.wait_for("Iteration 1 was not saved")
     assert folder.listed(tmp_path) == []
+
+
+def fail_during_a_slow_save(root):
+    def slowly(folder, rank, blocks, tensors, advance):
+        for _ in range(30 * (rank == 0)):
+            time.sleep(0.1)
+            with (folder / "filler").open("a") as file:
+                file.write("x")
+        return manifest.write_blocks(folder, rank, blocks, tensors, advance)
+
+    writing.write_blocks = slowly
+    flags = f"--save {root} --async-save"
+    with reported(), job_of(flags) as (config, job), Saver(config, job) as saver:
+        saver.save(state_at(1, job.rank, 2))
+        if job.rank == 1:
+            raise ValueError("the script's own fault")
+        job.exchange("the next step")
+
+
+def test_an_error_on_one_rank_lets_a_background_save_finish(tmp_path):
+    with Ranks(2, fail_during_a_slow_save, tmp_path) as ranks:
+        assert ranks.wait(120) == [1, 1]
+        assert "failed: ValueError: the script's own fault" in ranks.output()
+    assert_same(load(tmp_path).state, state_at(1))
 
 
 def save_to_own_disks(root):

@@ -1,5 +1,6 @@
 """One rank: what each flag does, and what damage does."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -150,7 +151,7 @@ def test_nothing_to_load(tmp_path, capsys):
             load(tmp_path, flags)
 
 
-def test_going_back(tmp_path, capsys):
+def test_going_back(tmp_path):
     save(tmp_path, 2, 4, 6)
     assert_same(load(tmp_path, "--ckpt-step 2").state, state_at(2))
     assert_same(load(tmp_path / "iter_0000004").state, state_at(4))
@@ -159,9 +160,32 @@ def test_going_back(tmp_path, capsys):
     (tmp_path / TRACKER).write_bytes(b"\xef\xbb\xbf4\r\n")
     assert load(tmp_path).state.iteration == 4
     save(tmp_path, 3, 4)
-    assert "already holds iter_0000006, iter_0000004" in capsys.readouterr().err
     assert load(tmp_path).state.iteration == 4
     assert names_in(tmp_path) == [f"iter_000000{n}" for n in (2, 3, 4, 6)] + [TRACKER]
+
+
+def test_a_job_that_would_overwrite_another_run_is_warned_before_it_trains(tmp_path, capsys):
+    save(tmp_path, 2, 4)
+    load(tmp_path, f"--save {tmp_path}")
+    assert "already holds" not in capsys.readouterr().err
+    assert load_state(configured(f"--save {tmp_path}"), Job(), state_at(0)) is None
+    warning = capsys.readouterr().err
+    assert "holds iter_0000004, iter_0000002, but this job starts at iteration 0" in warning
+    assert f"give --load {tmp_path}" in warning
+    load(tmp_path, f"--save {tmp_path} --ckpt-step 2")
+    warning = capsys.readouterr().err
+    assert "holds iter_0000004, but" in warning and "give --load" not in warning
+
+
+def test_a_script_that_exits_with_0_learns_that_its_last_save_failed(tmp_path, monkeypatch):
+    def full(*arguments):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(writing, "write_blocks", full)
+    saver = Saver(configured(f"--save {tmp_path} --async-save"), Job())
+    with pytest.raises(RunError, match="No space left"), saver:
+        saver.save(state_at(1))
+        raise SystemExit(0)
 
 
 def test_contradicting_flags_get_a_table(tmp_path, capsys):
@@ -233,7 +257,16 @@ def test_the_sharded_cyclic_loader_keeps_its_data_parallel_size(tmp_path, capsys
     with pytest.raises(UsageError, match=r"data-parallel size +1 +2"):
         load_state(configured(flags, 2), Job(), state_at(0))
     assert load_state(configured(flags + " --no-data-sharding --seed 1", 2), Job(), state_at(0))
-    assert "will not follow on" in capsys.readouterr().err
+    assert "may not follow on" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("now", "warned"), [("abc", False), ("xyz", True), (None, False)])
+def test_resuming_on_other_data_is_not_silent(tmp_path, capsys, now, warned):
+    config = configured(f"--save {tmp_path} --load {tmp_path}")
+    with Saver(config, Job()) as saver:
+        saver.save(dataclasses.replace(state_at(3), data_fingerprint="abc"))
+    load_state(config, Job(), dataclasses.replace(state_at(0), data_fingerprint=now))
+    assert ("the first 12 are skipped" in capsys.readouterr().err) == warned
 
 
 DAMAGE = {
