@@ -55,7 +55,7 @@ def main(argv: Sequence[str]) -> None:
     if bad.count:
         console.say(f"Skipped {bad.count:,} bad records.")
     console.say(f"Wrote {output}. Use it with:")
-    console.say(f"  --tokenizer-type GPTSentencePieceTokenizer --tokenizer-model {output}")
+    console.say(f"  --tokenizer-type SentencePieceTokenizer --tokenizer-model {output}")
 
 
 def _train(passages: list[str], config: TokenizerTraining) -> bytes:
