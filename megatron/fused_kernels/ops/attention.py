@@ -11,6 +11,11 @@ from megatron.fused_kernels.ops.unfused_attention import unfused_attention
 from megatron.runtime import torch_private
 
 BACKENDS = ("auto", "flash", "fused", "unfused", "local")
+_GPU_BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
 def attention(
@@ -39,18 +44,11 @@ def attention(
         window = None
 
     if backend not in ("unfused", "local"):
-        # With the samples folded into the heads, sequence-first tensors already have the layout
-        # that the backends read and write.
-        folded = q.flatten(1, 2)[None], k.flatten(1, 2)[None], v.flatten(1, 2)[None]
-        out = None
+        q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
         if window is None and documents is None and sq in (1, len(k)):
-            out = _standard(*folded, scale, dropout, backend)
-        elif _flash_serves(*folded, dropout):
-            out = (
-                torch_private.flash_attention(*folded, scale, dropout, window)
-                if documents is None
-                else _by_document(q, k, v, scale, dropout, window, documents)
-            )
+            out = _standard(*_folded(q, k, v), scale, dropout, backend)
+        else:
+            out = _restricted(q, k, v, scale, dropout, window, documents)
         if out is not None:
             return out.reshape(sq, b, -1)
     return unfused_attention(q, k, v, scale, dropout, window, documents)
@@ -83,50 +81,111 @@ def _validate(
             )
 
 
+def _folded(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """[1, s, b x heads, d]: so viewed, sequence-first tensors have the backends' own layout."""
+    return q.flatten(1, 2)[None], k.flatten(1, 2)[None], v.flatten(1, 2)[None]
+
+
 def _standard(
     q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, backend: str
 ) -> Tensor | None:
     """Plain causal attention on [1, s, heads, d], or None if no fused backend takes it."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    causal, sharers = q.shape[2] > 1, q.shape[1] // k.shape[1]
-    if not q.is_cuda:
-        if dropout or q.shape[3] != v.shape[3]:  # PyTorch would make the whole s x s matrix
-            return None
-        out = F.scaled_dot_product_attention(
-            q, k, v, is_causal=causal, scale=scale, enable_gqa=sharers > 1
-        )
-        return out.transpose(1, 2)
-
-    problem = cuda.SDPAParams(q, k, v, None, dropout, causal, sharers > 1)
-    flash = cuda.can_use_flash_attention(problem)
-    # cuDNN is the faster from Hopper on. It plans anew for each length, which rules out decoding.
-    hopper = torch.cuda.get_device_capability(q.device)[0] >= 9
-    wants_cudnn = not flash or backend == "fused" or (backend == "auto" and hopper)
-    if causal and wants_cudnn and cuda.can_use_cudnn_attention(problem):
-        choice = SDPBackend.CUDNN_ATTENTION
-    elif flash:
-        choice = SDPBackend.FLASH_ATTENTION
-    else:  # this one takes fp32, and needs a K/V head for each query head
-        if sharers > 1:
-            k, v, sharers = k.repeat_interleave(sharers, 1), v.repeat_interleave(sharers, 1), 1
-        if not cuda.can_use_efficient_attention(
-            cuda.SDPAParams(q, k, v, None, dropout, causal, False)
-        ):
-            return None
-        choice = SDPBackend.EFFICIENT_ATTENTION
-    with sdpa_kernel(choice):
-        out = F.scaled_dot_product_attention(
-            q, k, v, dropout_p=dropout, is_causal=causal, scale=scale, enable_gqa=sharers > 1
-        )
-    return out.transpose(1, 2)
+    if q.is_cuda:
+        out = _on_gpu(q, k, v, scale, dropout, backend)
+    elif dropout or q.shape[3] != v.shape[3]:  # PyTorch would make the whole s x s matrix
+        return None
+    else:
+        out = _causal(q, k, v, scale, dropout)
+    return None if out is None else out.transpose(1, 2)
 
 
-def _flash_serves(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> bool:
-    if not (q.is_cuda and torch_private.HAS_FLASH_ATTENTION and q.shape[3] % 8 == 0):
+def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
+    """On [1, heads, s, d]. A lone query is the last position, and sees all keys."""
+    causal, shared = q.shape[2] > 1, q.shape[1] != k.shape[1]
+    return F.scaled_dot_product_attention(
+        q, k, v, dropout_p=dropout, is_causal=causal, scale=scale, enable_gqa=shared
+    )
+
+
+def _on_gpu(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float, backend: str
+) -> Tensor | None:
+    name = _choose(q, v, dropout, backend)
+    if name is None:
+        return None
+    if name == "efficient" and (sharers := q.shape[1] // k.shape[1]) > 1:  # it shares no K/V head
+        k, v = k.repeat_interleave(sharers, 1), v.repeat_interleave(sharers, 1)
+    with sdpa_kernel(_GPU_BACKENDS[name]):
+        return _causal(q, k, v, scale, dropout)
+
+
+def _choose(q: Tensor, v: Tensor, dropout: float, backend: str) -> str | None:
+    able = _able(q.device, q.dtype, q.shape[3], v.shape[3], dropout > 0)
+    # cuDNN plans anew for each length. Training has few lengths, and round ones. Prompts have any.
+    if q.shape[2] == 1 or backend == "flash" or (backend == "auto" and q.shape[2] % 128):
+        preferred = "flash"
+    elif backend == "fused":
+        preferred = "cudnn"
+    else:
+        preferred = None
+    if preferred in able:
+        return preferred
+    usable = [name for name in able if name != "cudnn" or q.shape[2] > 1]
+    return usable[0] if usable else None
+
+
+@torch_private.constant_when_compiled
+def _able(
+    device: torch.device, dtype: torch.dtype, d: int, dv: int, drops: bool
+) -> tuple[str, ...]:
+    """The GPU backends that take such heads, fastest first. Only "efficient" takes fp32.
+
+    PyTorch is asked about stand-ins, because `torch.compile` cannot trace the question.
+    """
+    q, v = (
+        torch.empty(1, 1, 128, width, device=device, dtype=dtype, requires_grad=True)
+        for width in (d, dv)
+    )
+    problem = cuda.SDPAParams(q, q, v, None, 0.1 if drops else 0.0, True, False)
+    answers = {
+        "flash": cuda.can_use_flash_attention(problem),
+        # Some of cuDNN's kernels round a dropout rate to sixteenths, and torch 2.11 lets them.
+        "cudnn": not drops and cuda.can_use_cudnn_attention(problem),
+        "efficient": cuda.can_use_efficient_attention(problem),
+    }
+    hopper = torch.cuda.get_device_capability(device)[0] >= 9
+    order = ("cudnn", "flash", "efficient") if hopper else answers
+    return tuple(name for name in order if answers[name])
+
+
+def _restricted(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    dropout: float,
+    window: int | None,
+    documents: Documents | None,
+) -> Tensor | None:
+    """With a window, documents or earlier keys, which only flash attention takes."""
+    d, dv = q.shape[3], v.shape[3]
+    if dv > d or not _flash_serves(q, dropout):
+        return None
+    if dv < d:  # as in latent attention
+        v = F.pad(v, (0, d - dv))
+    if documents is None:
+        out = torch_private.flash_attention(*_folded(q, k, v), scale, dropout, window)
+    else:
+        out = _by_document(q, k, v, scale, dropout, window, documents)
+    return out if dv == d else out[..., :dv]
+
+
+def _flash_serves(q: Tensor, dropout: float) -> bool:
+    d = q.shape[3]
+    if not (q.is_cuda and torch_private.HAS_FLASH_ATTENTION and d % 8 == 0):
         return False
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    shared = q.shape[1] != k.shape[1]
-    return cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, dropout, False, shared))
+    return "flash" in _able(q.device, q.dtype, d, d, dropout > 0)
 
 
 def _by_document(

@@ -1,6 +1,7 @@
 import importlib
 import itertools
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -63,6 +64,8 @@ def test_every_backend(on, dtype, backend):
     for g in (1, 2, 4):
         run(24, 24, g=g)
     run(19, 19, dv=16)
+    if on.name == "gpu":  # "auto" keeps cuDNN for round lengths
+        run(256, 256)
     for sq, window, packed in itertools.product((1, 18, 37), (None, 5), (False, True)):
         run(sq, 37, window=window, first=first_visible(2, 50) if packed else None)
     if backend == "unfused":
@@ -70,7 +73,7 @@ def test_every_backend(on, dtype, backend):
 
 
 def flash_by_its_contract(q, k, v, scale, dropout, window, segments=None):
-    assert scale == 0.3 and dropout == 0
+    assert scale == 0.3 and dropout == 0 and k.shape == v.shape
     if segments is None:
         out = formula(*(x.transpose(0, 1) for x in (q, k, v)), window)
         return out.unflatten(2, (q.shape[2], -1)).transpose(0, 1)
@@ -97,8 +100,51 @@ def test_any_window_documents_and_offset(path, sq, earlier, window, rate, seed):
             patch.setattr(torch_private, "flash_attention", flash_by_its_contract)
         torch.manual_seed(seed)
         first = None if rate is None else first_visible(2, sq + earlier + seed % 3, rate)
-        check(on, sq, sq + earlier, window=window, first=first, backend=path)
+        dv = 8 if seed % 2 or (window is None and rate is None) else 4
+        check(on, sq, sq + earlier, dv=dv, window=window, first=first, backend=path)
         assert bool(on.calls) == (path == "unfused")
+
+
+def pretend_a_gpu(monkeypatch, major, refusing):
+    def answer(name, problem):
+        return name not in refusing
+
+    names = ("cudnn", "flash", "efficient")
+    questions = {f"can_use_{name}_attention": partial(answer, name) for name in names}
+    asked = SimpleNamespace(SDPAParams=torch.backends.cuda.SDPAParams, **questions)
+    monkeypatch.setattr(module, "cuda", asked)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
+
+
+@pytest.mark.parametrize(
+    "length, dropout, backend, major, refusing, expected",
+    [
+        (256, 0.0, "auto", 9, [], "cudnn"),
+        (256, 0.0, "auto", 8, [], "flash"),
+        (256, 0.0, "flash", 9, [], "flash"),
+        (256, 0.1, "auto", 9, [], "flash"),
+        (256, 0.1, "fused", 9, [], "flash"),
+        (256, 0.1, "auto", 9, ["flash"], "efficient"),
+        (100, 0.0, "auto", 9, [], "flash"),
+        (100, 0.0, "fused", 8, [], "cudnn"),
+        (100, 0.0, "auto", 9, ["flash"], "cudnn"),
+        (1, 0.0, "fused", 9, [], "flash"),
+        (256, 0.0, "auto", 9, ["cudnn"], "flash"),
+        (256, 0.0, "auto", 9, ["cudnn", "flash", "efficient"], None),
+    ],
+)
+def test_the_choice_on_a_gpu(monkeypatch, length, dropout, backend, major, refusing, expected):
+    pretend_a_gpu(monkeypatch, major, refusing)
+    q = torch.zeros(1, 2, length, 8)
+    assert module._choose(q, q, dropout, backend) == expected
+
+
+def test_the_choice_on_a_gpu_breaks_no_compiled_graph(monkeypatch):
+    pretend_a_gpu(monkeypatch, 9, ["cudnn"])  # a CPU has a flash backend too
+    q, k, v = (torch.randn(128, 1, heads, 8) for heads in (4, 2, 2))
+    compiled = torch.compile(module._on_gpu, fullgraph=True, dynamic=False, backend="aot_eager")
+    out = compiled(*(x.permute(1, 2, 0, 3) for x in (q, k, v)), 0.3, 0.0, "auto")
+    reference.close(out.permute(2, 0, 1, 3).flatten(2), formula(q, k, v))
 
 
 @pytest.mark.parametrize("packed", [False, True])
