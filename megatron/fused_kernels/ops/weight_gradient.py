@@ -16,17 +16,22 @@ def accumulate_weight_gradient(main_grad: Tensor, grad_output: Tensor, input: Te
     """main_grad [out, in] += grad_output [t, out]' x input [t, in], with no rounding to 16 bits."""
     if grad_output.dtype == input.dtype == main_grad.dtype:
         main_grad.addmm_(grad_output.t(), input)
-    elif (
-        native(_NAME, main_grad.device) is not None
-        and grad_output.dtype == input.dtype
-        and main_grad.dtype == torch.float32
-    ):
-        if torch.compiler.is_compiling():  # which cannot trace this overload's `out`
-            main_grad.add_(torch.mm(grad_output.t(), input, out_dtype=torch.float32))
-        else:
-            torch.addmm(main_grad, grad_output.t(), input, out_dtype=torch.float32, out=main_grad)
-    elif try_apex(_NAME, main_grad, grad_output, input) is None:
+        return
+    mixed = grad_output.dtype == input.dtype and main_grad.dtype == torch.float32
+    # torch.compile cannot trace this overload's `out`.
+    if mixed and native(_NAME, main_grad.device) is not None and not torch.compiler.is_compiling():
+        torch.addmm(main_grad, grad_output.t(), input, out_dtype=torch.float32, out=main_grad)
+    elif try_apex(_NAME, main_grad, grad_output, input) is not None:
+        return
+    elif mixed and _widens_products(input.device):
+        main_grad.add_(torch.mm(grad_output.t(), input, out_dtype=torch.float32))
+    else:
         main_grad.addmm_(grad_output.t().to(main_grad.dtype), input.to(main_grad.dtype))
+
+
+def _widens_products(device: torch.device) -> bool:
+    """Whether 16-bit factors can give an fp32 product. fp32 factors get no tensor cores."""
+    return device.type == "cuda" and torch.cuda.get_device_properties(device).major >= 8
 
 
 def _check(device: torch.device) -> None:

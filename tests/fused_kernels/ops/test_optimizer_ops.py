@@ -1,7 +1,10 @@
+from unittest import mock
+
 import pytest
 import torch
 
-from megatron.fused_kernels import ops
+from megatron.fused_kernels import ops, twins_only
+from megatron.fused_kernels.ops import weight_gradient
 from tests.fused_kernels.ops.reference import LAYOUTS, close, each_dtype
 
 
@@ -75,3 +78,15 @@ def test_weight_gradients_are_never_rounded_to_16_bits(on, dtype):
         ops.accumulate_weight_gradient(total, grad, input)
         expected += grad.detach().double().t() @ input.detach().double()
     close(total, expected)
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_gpus_twin_keeps_the_factors_of_a_weight_gradient_in_16_bits(device, monkeypatch):
+    if device == "meta":
+        monkeypatch.setattr(weight_gradient, "_widens_products", lambda device: True)
+    total = torch.zeros(8, 16, device=device)
+    grad, input = (torch.ones(257, n, device=device, dtype=torch.bfloat16) for n in total.shape)
+    with twins_only(), mock.patch.object(torch, "mm", wraps=torch.mm) as mm:
+        ops.accumulate_weight_gradient(total, grad, input)
+    assert [factor.dtype for factor in mm.call_args.args] == [torch.bfloat16] * 2
+    assert device == "meta" or (total == 257).all()  # which bf16 cannot hold
