@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron.checkpoint import folder
-from megatron.checkpoint.file_tensor import blocks
+from megatron.checkpoint.file_tensor import Damaged, blocks
 from megatron.checkpoint.hf_export import FILE_BYTES, write_hugging_face
 from megatron.checkpoint.manifest import Block, Description, write_blocks, write_manifest
 from megatron.checkpoint.safetensors_file import DTYPE_NAMES, DTYPES
@@ -52,6 +52,10 @@ def convert(
             _write_keel(source, private, tokenizer, dtype, with_optimizer)
         private.rename(target)
         sync(target.parent)
+    except Damaged as error:
+        raise Damaged(
+            f"{error}\nRestore it from a backup, or choose another iteration with --ckpt-step."
+        ) from None
     except OSError as error:
         raise RunError(f"{target} could not be written: {error}.") from None
     finally:

@@ -8,6 +8,8 @@ from megatron.config.errors import UsageError
 from megatron.config.flags import Section, flags_of
 from megatron.config.model import ModelConfig
 from megatron.config.parsing import Parser
+from megatron.config.tokenizer import TokenizerConfig
+from megatron.runtime.failure import print_once
 
 S = TypeVar("S", bound=Section)
 Row = tuple[str, str, str]  # what differs, the checkpoint's value, and the job's
@@ -82,6 +84,23 @@ def section_from(section: type[S], values: Mapping[str, Any], path: Path) -> S:
         problems = "\n".join(f"  {problem}" for problem in parsed.problems)
         raise UsageError(f"Keel cannot build what {path} describes. As flags:\n{problems}")
     return parsed[section]
+
+
+def warn_of_overridden(typed: Sequence[str], stored: Sequence[str]) -> None:
+    """Name the typed flags whose values give way to those of `--use-checkpoint-args`."""
+    parser, rows = Parser("megatron pretrain", "", [ModelConfig, TokenizerConfig]), []
+    given, wanted, used = map(parser.read, (typed, [*stored, *typed], [*typed, *stored]))
+    for section in parser.sections:
+        if section in wanted.sections and section in used.sections:
+            # A tokenizer's path always differs, since the checkpoint has a copy of its files.
+            flags = [f for f in flags_of(section) if given.given(f.field) and not f.per_node]
+            sides = ({f.name: getattr(p[section], f.field) for f in flags} for p in (used, wanted))
+            rows += differences(*sides)
+    if rows:
+        print_once(
+            f"WARNING: --use-checkpoint-args overrides these flags:\n{table(rows, 'typed')}\n"
+            "To change one, type all of the model's flags and remove --use-checkpoint-args."
+        )
 
 
 def _function(model: ModelConfig) -> dict[str, Any]:

@@ -17,8 +17,10 @@ from megatron.checkpoint import (
     load_state,
     manifest,
     open_checkpoint,
+    settings,
     writing,
 )
+from megatron.checkpoint.conversion import convert
 from megatron.config.errors import RunError, UsageError
 from megatron.parallel.shards import Shard
 from megatron.runtime.job import Job
@@ -221,6 +223,18 @@ def test_checkpoint_flags_rebuild_the_model_and_the_tokenizer(tmp_path):
     assert (rebuilt.model, rebuilt.tokenizer) == (expected.model, expected.tokenizer)
 
 
+def test_typed_flags_that_the_checkpoint_overrides_are_named(tmp_path, capsys):
+    save(tmp_path, 1, flags="--position-embedding-type rope")
+    same = "--hidden-size 8 --norm-epsilon 0.00001 --hidden-dropout 0.3 --lr 1"
+    settings.warn_of_overridden(same.split(), checkpoint_flags(tmp_path))
+    assert capsys.readouterr().err == ""
+    typed = f"{same} --num-layers=4 --rotary-base 1e6"
+    settings.warn_of_overridden(typed.split(), checkpoint_flags(tmp_path))
+    rows = [line.split() for line in capsys.readouterr().err.splitlines()[2:-1]]
+    assert [row[0] for row in rows] == ["--num-layers", "--rotary-base"]
+    assert rows[0][1:] == ["2", "4"]
+
+
 def test_weights_that_do_not_fit_get_a_table(tmp_path):
     config = configured(f"--save {tmp_path}")
     with Saver(config, Job(), build_tokenizer(config.tokenizer)) as saver:
@@ -297,6 +311,14 @@ def test_damage_is_named_and_never_means_a_fresh_start(tmp_path, capsys, damage)
     spoil(tmp_path / "iter_0000001" / name)
     with pytest.raises(UsageError, match="No whole checkpoint"):
         load(tmp_path, f"--pretrained-checkpoint {tmp_path}")
+
+
+def test_damage_met_while_converting_leaves_no_result(tmp_path):
+    save(tmp_path / "run", 1)
+    flip_byte(tmp_path / "run/iter_0000001" / DATA, -20)
+    with pytest.raises(UsageError, match=r"(?s)fails its checksum.*--ckpt-step"):
+        convert(open_checkpoint(tmp_path / "run"), tmp_path / "new", "keel")
+    assert names_in(tmp_path) == ["run"]
 
 
 @pytest.mark.parametrize("text", [b"", b"\0\0\0", b"-1", b"\xff\xfe2\0"])
