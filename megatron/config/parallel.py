@@ -119,6 +119,11 @@ class ParallelConfig(Section):
             * self.pipeline_model_parallel_size
         )
 
+    @property
+    def splits_state(self) -> bool:
+        """Whether each replica updates only its own part of the weights."""
+        return self.use_distributed_optimizer or self.use_torch_fsdp2
+
     def recomputes(self, module: str) -> bool:
         return self.recompute_granularity == "selective" and module in self.recompute_modules
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from megatron.config.errors import UsageError
 from megatron.parallel.mesh import Mesh
 from megatron.parallel.placement import Placement, buffer_shards
 from megatron.parallel.shards import Shard
@@ -83,6 +84,7 @@ class Replicas(ABC):
         self.portions: list[Portion] = []
         self.placements: dict[str, Placement] = {}
         self.frozen: list[Shard] = []
+        self._copies_compared = False
 
     @abstractmethod
     def start_update(self) -> None:
@@ -117,13 +119,10 @@ class Replicas(ABC):
     def finish_gradients(self) -> None:
         """Afterwards, every portion has its whole gradient."""
         self._sum_over_replicas()
-        transfers = [
-            comm.all_reduce(portion.gradient, self._tensor_group(portion), wait=False)
-            for portion in self.portions
-            if portion.treatment.across_tensor == "partial"
-        ]
-        for transfer in transfers:
-            transfer.wait()
+        for portion in self.portions:
+            if portion.members and portion.treatment.across_tensor != "split":
+                self._settle_copies(portion)
+        self._copies_compared = True
         tied = {p.treatment.tied_as: p.gradient for p in self.portions if p.treatment.tied_as}
         for name in sorted(tied):
             comm.all_reduce(tied[name], self.mesh.embedding)
@@ -133,5 +132,34 @@ class Replicas(ABC):
         trained = [shard for portion in self.portions for shard in portion.shards(portion.weights)]
         return trained + self.frozen + [s for chunk in self.chunks for s in buffer_shards(chunk)]
 
-    def _tensor_group(self, portion: Portion) -> comm.Group:
-        return self.mesh.expert_tensor if portion.treatment.expert else self.mesh.tensor
+    def _settle_copies(self, portion: Portion) -> None:
+        """Give all holders of a portion the same gradient, to the bit.
+
+        Two communicators, or two GPUs, may add the same numbers in different orders. Without the
+        broadcasts, the copies of a weight would drift apart in a healthy job.
+        """
+        tensor, replicas = portion.members[0].placement.groups(self.mesh)
+        if tensor.size == 1:
+            return
+        if portion.treatment.across_tensor == "partial":
+            comm.all_reduce(portion.gradient, tensor)
+            if tensor.size > 2 and not self.mesh.config.splits_state:
+                comm.broadcast(portion.gradient, 0, replicas)
+            return
+        own = None if self._copies_compared else portion.gradient.clone()
+        comm.broadcast(portion.gradient, 0, tensor)
+        if own is not None:
+            _require_alike(portion, own)
+
+
+def _require_alike(portion: Portion, own: Tensor) -> None:
+    """The broadcast is there for rounding. It must not hide a gradient that should be summed."""
+    floor = 1e-3 * portion.gradient.norm()
+    for member in portion.members:
+        first = portion.gradient[member.span]
+        if (own[member.span] - first).norm() > 0.05 * first.norm() + floor:
+            raise UsageError(
+                f"Every tensor-parallel rank holds {member.name}, but their gradients for it "
+                "differ. If each applies it to its own heads or columns, declare it with "
+                "`parameter(copied(shape, mesh, partial=True))`, so that they are summed."
+            )

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megatron.cli.main import main
 from megatron.config import RunError
-from megatron.model import Branches, GPTModel
+from megatron.model import Branches, GPTModel, SelfAttention
 from megatron.parallel import context, products
 from megatron.runtime import comm
 from megatron.training import Callback, Recipe, pretrain
@@ -238,6 +238,51 @@ def test_a_drift_of_one_bit_stops_the_job_with_the_parameters_name():
     for messages in run_ranks(2, drifting_jobs):
         for message, name in zip(messages, DRIFTS.values(), strict=True):
             assert f"by iteration 2: {name} differs between ranks 0 and 1" in message
+
+
+def train_with_uneven_rounding():
+    """As NCCL may, each group rounds its sums in a way of its own."""
+    all_reduce = comm.all_reduce
+
+    def rounding(tensor, group, *args, **options):
+        transfer = all_reduce(tensor, group, *args, **options)
+        if group.size > 1 and tensor.dim() == 1 and tensor.dtype == torch.float32:
+            transfer.wait()
+            tensor.mul_(1 + 3e-7 * group.ranks[0])
+        return transfer
+
+    model = """--hidden-size 24 --num-attention-heads 3 --seq-length 12 --num-layers 1
+        --global-batch-size 4 --train-iters 2 --optimizer sgd --lr 1
+        --check-weight-hash-across-dp-replicas-interval 1"""
+    with mock.patch.object(comm, "all_reduce", rounding):
+        return jobs.run_each([jobs.flags(model, spelled(x)) for x in ("tp3", "tp3 sp")])
+
+
+def test_rounding_that_differs_between_groups_is_no_drift():
+    for records in zip(*run_ranks(6, train_with_uneven_rounding), strict=True):
+        assert jobs.whole(records, "weights") and len(records[0].losses) == 2
+
+
+def train_a_plain_weight_on_sharded_heads():
+    class Scaled(SelfAttention):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.temperature = nn.Parameter(torch.ones(8))
+
+        def project(self, x, sequences):
+            q, k, v = super().project(x, sequences)
+            return q * self.temperature, k, v
+
+    def model(setup, stage):
+        return GPTModel(setup.config.model, 61, setup.mesh, stage, Branches(attention=Scaled))
+
+    pretrain(Recipe(model=model), argv=jobs.flags(spelled("tp2")))
+
+
+def test_a_copied_weight_whose_gradients_differ_is_named_in_the_first_step():
+    with Ranks(2, train_a_plain_weight_on_sharded_heads) as ranks:
+        assert ranks.wait()[1] == 2
+        assert re.search(r"temperature, but their gradients.*partial=True", ranks.output())
 
 
 def train_on_ragged_batches():

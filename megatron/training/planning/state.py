@@ -158,7 +158,7 @@ def _parameter(
     # A direction goes to the rank that orthogonalises it, and the result comes back.
     (tensor, replicas), size = placement.groups(mesh), direction_bytes(config)
     share = size * weight.numel() // replicas.size
-    split = config.parallel.use_distributed_optimizer or config.parallel.use_torch_fsdp2
+    split = config.parallel.splits_state
     state.sent[replicas.name] += ring(share * (2 if split else replicas.size), replicas)
     cut = placement.across_tensor == "split"
     state.sent[tensor.name] += ring(share * (2 if cut else 1), tensor)
@@ -178,9 +178,13 @@ def _optimizer(elements: int, config: Config, *, is_master: bool, moments: int =
 def _sums(elements: int, placement: Placement, mesh: Mesh) -> State:
     """What a gradient costs after the replicas have summed it."""
     state = State()
-    if placement.across_tensor == "partial":
-        tensor = placement.groups(mesh)[0]
+    tensor, replicas = placement.groups(mesh)
+    if placement.across_tensor == "equal":
+        state.sent[tensor.name] += 4 * elements * (tensor.size > 1)
+    elif placement.across_tensor == "partial":
         state.sent[tensor.name] += 2 * ring(4 * elements, tensor)
+        if tensor.size > 2 and not mesh.config.splits_state:
+            state.sent[replicas.name] += 4 * elements * (replicas.size > 1)
     if placement.tied:
         state.sent[mesh.embedding.name] += 2 * ring(4 * elements, mesh.embedding)
     return state
