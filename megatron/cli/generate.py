@@ -60,11 +60,20 @@ def main(argv: Sequence[str]) -> None:
     tokenizer = build_tokenizer(stored or typed)
     model = _load_model(source, tokenizer, config)
 
-    prompt = list(tokenizer.tokenize(config.prompt)) or [tokenizer.eod]
+    prompt = _prompt_ids(config.prompt, tokenizer)
     sampler = Sampler(config.temperature, config.top_k, config.top_p)
     ids = generate(model, prompt, config.max_new_tokens, sampler, config.seed)
     new = list(itertools.takewhile(lambda token: token != tokenizer.eod, ids))
     print(tokenizer.detokenize(prompt + new if config.prompt else new))
+
+
+def _prompt_ids(text: str, tokenizer: Tokenizer) -> list[int]:
+    try:
+        ids = list(tokenizer.tokenize(text))
+    except ValueError as error:
+        raise UsageError(f"The checkpoint's tokenizer cannot read --prompt: {error}") from None
+    # Some tokenizers close every text, and the model would then start another document.
+    return (ids[:-1] if ids[-1:] == [tokenizer.eod] else ids) or [tokenizer.eod]
 
 
 def _load_model(source: Source, tokenizer: Tokenizer, config: GenerateConfig) -> GPTModel:

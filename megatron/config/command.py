@@ -176,3 +176,9 @@ def _run_length_problems(
             f"Warm-up takes {warmup:g} samples, but the decay already ends after {decay}. Shorten "
             "the warm-up, or set a later end with --lr-decay-iters or --lr-decay-samples."
         )
+    tail = schedule.lr_wsd_decay_samples or (schedule.lr_wsd_decay_iters or 0) * batches.final_size
+    if decay and tail > decay:
+        yield (
+            f"WSD's tail takes {tail} samples, but the whole decay ends after {decay}, so the rate "
+            "would never reach --lr. Shorten the tail, or set a later end with --lr-decay-iters."
+        )

@@ -163,10 +163,15 @@ class ModelConfig(ExpertConfig):
             yield "--swiglu, --squared-relu and --openai-gelu exclude each other. Keep one."
         if not self.position_embedding and self.position_embedding_type != "rope":
             yield "--no-position-embedding needs rope. Use --position-embedding-type rope or none."
-        if self.rotary_percent > 1 or self.rotary_width % 2:
+        rotates_nothing = self.position_embedding_type == "rope" and not self.rotary_width
+        if (
+            self.rotary_percent > 1
+            or self.rotary_width % 2
+            or (rotates_nothing and self.kv_channels)
+        ):
             yield (
                 f"RoPE would rotate {self.rotary_width} elements of a head. It needs an even "
-                "number, at most the head's width: change --rotary-percent or the head width."
+                "number, from 2 to the head's width: change --rotary-percent or the head width."
             )
         if self.use_rope_scaling and self.rope_type == "yarn":
             yield "--use-rope-scaling and YaRN exclude each other. Add --rope-type rope."

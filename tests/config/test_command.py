@@ -50,6 +50,8 @@ def test_all_problems_come_together_each_with_its_fix():
         ("--train-samples 100", "either --train-iters or --train-samples"),
         ("--lr-warmup-iters 10", "Warm-up takes 40 samples"),
         ("--lr-decay-style WSD", "--lr-wsd-decay-iters"),
+        ("--lr-decay-style WSD --lr-wsd-decay-iters 11", "tail takes 44 samples"),
+        ("--position-embedding-type rope --rotary-percent 0", "would rotate 0 elements"),
         ("--global-batch-size 16 --rampup-batch-size 4 8 100", "cannot get from 4"),
         ("--global-batch-size 16 --rampup-batch-size 4 6 100", "batch 10 is not a multiple"),
         ("--variable-seq-lengths", "--variable-seq-lengths changes results"),
