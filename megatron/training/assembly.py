@@ -22,6 +22,9 @@ def kernels_needed(config: Config) -> list[str]:
         "swiglu": model.activation != "swiglu",
         "adam": config.optimizer.optimizer == "sgd",
         "moe_permute": not model.num_experts,
+        "fp8_cast": not config.fp8.fp8_format,
+        "fp8_norm": not (config.fp8.fp8_format and config.fp8.delayed),
+        "fp8_add_norm": not (config.fp8.fp8_format and config.fp8.delayed),
     }
     return [name for name in registered() if not unused.get(name)]
 

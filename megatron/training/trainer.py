@@ -262,6 +262,7 @@ class Trainer:
             },
             scheduler=self.schedule.state(),
             rng=stream_states(self.setup.mesh.device),
+            data_fingerprint=getattr(self._datasets["training"], "fingerprint", None),
         )
 
     def _save(self) -> None:
