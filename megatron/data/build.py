@@ -79,8 +79,8 @@ def build_datasets(
             for part in planned
         )
         if passing:
-            for dataset in filter(None, (train, valid, test)):
-                _ = dataset.members[0].index
+            for mock in filter(None, (train, valid, test)):
+                _ = mock.members[0].index
             job.exchange("mapping the sample indices")
     finally:
         if scratch is not None:

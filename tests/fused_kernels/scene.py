@@ -67,6 +67,8 @@ def pretend_gpu(capability, driver=13000):
 def _train(argv, changes, names, real_child):
     if not real_child:
         fork_the_self_check()
+    if names is None:  # tiny kernels may then take the real ones' names
+        registry._kernels.clear()
     kernels = square.register_all()
     with reported(), start_job(RuntimeConfig(device="cpu", distributed_timeout_minutes=4)) as job:
         job.host = f"node-{os.environ['GROUP_RANK']}"
