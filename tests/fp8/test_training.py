@@ -54,13 +54,13 @@ class State(Callback):
         (
             jobs.LLAMA,
             f"--fp8-e4m3 {WINDOW} --fp8-margin 5",
-            dict(gradients=E4M3, window=3, margin=5),
+            {"gradients": E4M3, "window": 3, "margin": 5},
         ),
-        (jobs.LLAMA, f"{HYBRID} --fp8-recipe tensorwise", dict(window=None)),
+        (jobs.LLAMA, f"{HYBRID} --fp8-recipe tensorwise", {"window": None}),
         (
             "--squared-relu --seq-length 13",
             f"{HYBRID} --first-last-layers-bf16 --num-layers-at-end-in-bf16 0",
-            dict(skipped=["0"]),
+            {"skipped": ["0"]},
         ),
     ],
     ids=["gpt", "llama e4m3", "tensorwise", "ragged"],

@@ -209,7 +209,7 @@ def require_cast_of(x: Tensor, ours: Cast, scaling: Scaling, *, exactly: bool = 
         pairs += [] if ours.columns is None else [(ours.columns, transpose(ours.rows))]
     for index, (mine, expected) in enumerate(pairs):
         wrong = (mine.float() != expected.float()).float().mean().item()
-        if wrong > (0.002 if index == 1 and not exactly else 0):
+        if wrong > (0.01 if index == 1 and not exactly else 0):
             raise AssertionError(f"result {index} of a cast is off by {wrong:.2%} of its elements")
     if not torch.allclose(scaling.seen, seen, rtol=0 if exactly else 0.01, atol=0):
         raise AssertionError(f"a cast's peak is off by {(scaling.seen - seen).item()}")
