@@ -1,7 +1,9 @@
-"""The peer: a plain PyTorch decoder and training loop, with nothing of Keel's."""
+"""A plain PyTorch decoder and training loop, with nothing of Keel's."""
 
+import math
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -79,28 +81,64 @@ class Model(nn.Module):
 
 
 def step_seconds(work: Workload, device: str, steps: int, *, compiled: bool) -> float:
-    """The median of `steps` updates. Its data is already on the device, which flatters it."""
-    backend = fastest_attention(work, device, work.dropout)[0]
     with torch.device(device):
         model = Model(work)
-        shape = (work.micro_batches, work.micro_batch, work.sequence)
-        tokens, labels = torch.randint(work.vocabulary, (2, *shape))
+    return plain_loop(model, torch.compile(model) if compiled else model, work, device, steps)
+
+
+def plain_loop(
+    model: nn.Module,
+    loss_of: Callable[[Tensor, Tensor], Tensor],
+    work: Workload,
+    device: str,
+    steps: int,
+) -> float:
+    """Times training with fp32 weights, autocast on a GPU, clipping and fused AdamW."""
+    backend = fastest_attention(work, device, work.dropout)[0]
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    forward = torch.compile(model) if compiled else model
-    seconds = []
-    for _ in range(WARM_UP_STEPS + steps):
-        start = time.perf_counter()
-        for batch in zip(tokens, labels, strict=True):
+    batches = random_batches(work, device)
+
+    def step() -> None:
+        for batch in batches:
             with (
                 sdpa_kernel(backend),
                 torch.autocast(device, torch.bfloat16, enabled=device == "cuda"),
             ):
-                loss = forward(*batch) / work.micro_batches
+                loss = loss_of(*batch) / work.micro_batches
             loss.backward()
-        norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        if not norm.isfinite():  # which also waits for the device
-            raise RuntimeError("The baseline diverged.")
+
+    return median_seconds(step, model, work, device, steps)
+
+
+def random_batches(work: Workload, device: str) -> list[tuple[Tensor, Tensor]]:
+    """One step's tokens and labels, each [b, s]. No peer pays for loading, which flatters it."""
+    shape = (work.micro_batch, work.sequence)
+    return [
+        (
+            torch.randint(work.vocabulary, shape).to(device),
+            torch.randint(work.vocabulary, shape).to(device),
+        )
+        for _ in range(work.micro_batches)
+    ]
+
+
+def median_seconds(
+    step: Callable[[], object], model: nn.Module, work: Workload, device: str, steps: int
+) -> float:
+    """A time counts only if the model has the workload's size, and `step` really trains it."""
+    if (count := sum(p.numel() for p in model.parameters())) != work.parameters:
+        raise RuntimeError(f"The peer has {count:,} parameters instead of {work.parameters:,}.")
+    watched = min((p for p in model.parameters() if p.dim() == 2), key=Tensor.numel)
+    before, seconds = watched.detach().clone(), []
+    for _ in range(WARM_UP_STEPS + steps):
+        start = time.perf_counter()
+        step()
+        if device == "cuda":
+            torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
+    if not 0 < float((watched.detach() - before).abs().sum()) < math.inf:
+        raise RuntimeError("The peer's weights did not change, or are no longer finite.")
     return statistics.median(seconds[WARM_UP_STEPS:])

@@ -6,15 +6,15 @@ A kernel's bandwidth counts the bytes that forward and backward cannot avoid mov
 """
 
 import argparse
-import json
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from step import machine
+from step_contenders import machine
 from step_floor import random, seconds_per_call
+from step_report import save, table
 from torch import Tensor
 
 from megatron.config.kernels import KernelConfig
@@ -25,9 +25,11 @@ from megatron.runtime.job import start_job
 Case = tuple[str, Callable[..., Any], list[Tensor], float]
 
 
-def cases(device: str) -> Iterator[Case]:
+def cases(device: str, tiny: bool) -> Iterator[Case]:
     """Name, op, arguments, and bytes moved as a multiple of the first argument's."""
     t, h = (65536, 2048) if device == "cuda" else (16384, 512)  # far larger than the caches
+    if tiny:
+        t, h = 256, 256
 
     def made(*shapes: tuple[int, ...]) -> list[Tensor]:
         return [random(device, *shape).requires_grad_() for shape in shapes]
@@ -81,28 +83,34 @@ def main() -> None:
     )
     parser.add_argument("--device", choices=["cuda", "cpu"], help="default: a GPU if there is one")
     parser.add_argument("--no-compile", action="store_true", help="time the twins as they are")
+    parser.add_argument("--tiny", action="store_true", help="a rehearsal on small tensors")
     parser.add_argument("--json", type=Path, help="write the results here")
     options = parser.parse_args()
     report = {"version": 1, "machine": machine(options.device), "kernels": {}}
-    device, twin = report["machine"]["device"], "twin" if options.no_compile else "compiled_twin"
+    report |= {"compiled": not options.no_compile, "complete": False}
+    device, rows = report["machine"]["device"], []
 
     with start_job(RuntimeConfig(device=device), {}) as job:
         load_kernels(KernelConfig(fused_kernels="require"), job)
-    source, target = random(device, 2, 1 << (29 if device == "cuda" else 25))
+    source, target = random(
+        device, 2, 1 << (16 if options.tiny else 29 if device == "cuda" else 25)
+    )
     copy = 2 * source.nbytes / seconds_per_call(partial(target.copy_, source), device, 1.0)
     report["copy_bytes_per_second"] = copy
-    print(f"\n{f'A copy moves {copy / 1e9:.0f} GB/s':26}{'ms':>9}{'of copy':>9}{twin + ' ms':>18}")
-    for name, op, tensors, passes in cases(device):
+    del source, target
+    for name, op, tensors, passes in cases(device, options.tiny):
         ours = seconds(op, tensors, device)
         with twins_only():
             rival = op if options.no_compile else torch.compile(op, fullgraph=True, dynamic=False)
             theirs = seconds(rival, tensors, device)
         torch.compiler.reset()
         share = passes * tensors[0].nbytes / ours / copy
-        report["kernels"][name] = {"seconds": ours, "of_copy": share, f"{twin}_seconds": theirs}
-        print(f"{name:26}{ours * 1e3:9.3f}{share:9.0%}{theirs * 1e3:18.3f}", flush=True)
-    if options.json:
-        options.json.write_text(json.dumps(report, indent=2) + "\n")
+        report["kernels"][name] = {"seconds": ours, "of_copy": share, "twin_seconds": theirs}
+        rows.append([name, f"{ours * 1e3:.3f}", f"{share:.0%}", f"{theirs * 1e3:.3f}"])
+        save(report, options.json)
+    save(report | {"complete": True}, options.json)
+    twin = "twin" if options.no_compile else "compiled twin"
+    print(table(["kernel", "ms", f"of a copy's {copy / 1e9:.0f} GB/s", f"{twin}, ms"], rows))
 
 
 if __name__ == "__main__":

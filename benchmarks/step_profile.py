@@ -1,7 +1,8 @@
-"""Where the time of Keel's step goes."""
+"""Where Keel's time goes: in a step, and before the first."""
 
 import collections
 import re
+import time
 
 from torch import profiler
 from torch.autograd import DeviceType
@@ -46,3 +47,16 @@ def shares(argv: list[str], device: str) -> dict[str, float]:
         elif event.device_type == DeviceType.CUDA and not event.key.startswith("ProfilerStep"):
             times[part] += event.self_device_time_total
     return {part: times[part] / sum(times.values()) for part in PARTS if part in times}
+
+
+def first_step_at(argv: list[str]) -> float:
+    """The clock's time once the first update is done."""
+    ends = []
+
+    class Note(Callback):
+        def after_step(self, trainer: Trainer, report: StepReport) -> None:
+            ends.append(time.time())
+
+    length = ["--train-iters", "1", "--eval-iters", "0"]
+    train(parse_config([*argv, "--mock-data", *length], 1), Recipe(), [Note()])
+    return ends[0]

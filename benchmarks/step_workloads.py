@@ -39,6 +39,14 @@ class Workload:
         return [(qkv, h), (h, h), (self.mlp * (2 if self.llama else 1), h), (h, self.mlp)]
 
     @property
+    def parameters(self) -> int:
+        h, weights = self.hidden, sum(rows * columns for rows, columns in self.matrices)
+        if self.llama:
+            return self.layers * (weights + 2 * h) + h + 2 * self.vocabulary * h
+        biases = sum(rows for rows, _ in self.matrices)
+        return self.layers * (weights + biases + 4 * h) + (2 + self.vocabulary + self.sequence) * h
+
+    @property
     def flops_per_token(self) -> int:
         """Forward and backward, with causal attention counted as half."""
         layer = sum(rows * columns for rows, columns in self.matrices) + self.sequence * self.hidden
@@ -70,5 +78,8 @@ WORKLOADS = {
     # For a CPU, in fp32: gpt2-124m and llama-1b at a fraction of their width and length.
     "gpt-10m": Workload(False, 4, 384, 6, 6, 1536, 8192, 512, 4, 4, 0.1),
     "llama-15m": Workload(True, 4, 384, 6, 2, 1536, 8192, 512, 4, 4, 0.0),
+    # For rehearsals.
+    "gpt-tiny": Workload(False, 2, 64, 2, 2, 256, 256, 32, 2, 4, 0.1),
+    "llama-tiny": Workload(True, 2, 64, 2, 1, 160, 256, 32, 2, 4, 0.0),
 }
 DEFAULTS = {"cuda": ["gpt2-124m", "gpt-345m", "llama-1b", "llama-7b-8l"], "cpu": ["gpt-10m"]}
