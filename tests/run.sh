@@ -9,4 +9,9 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-pytest --numprocesses "${TEST_WORKERS:-2}" --dist loadfile --durations 10 "$@"
+
+if python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+    pytest -m gpu "$@" || [ $? = 5 ]  # 5: the arguments select no GPU test
+fi
+# The other tests are written for the CPU, on any machine.
+CUDA_VISIBLE_DEVICES="" pytest --numprocesses "${TEST_WORKERS:-2}" --dist loadfile --durations 10 "$@"

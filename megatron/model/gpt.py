@@ -117,6 +117,8 @@ class GPTModel(nn.Module):
         if not self.config.rotary_width:
             return None, None
         key = start, count, device
+        if not torch.is_grad_enabled():  # a CUDA graph may hold the address of the kept tables
+            return rotary_tables(self.config, self._positions(*key))
         if self._rotary is None or self._rotary[0] != key:
             self._rotary = key, rotary_tables(self.config, self._positions(*key))
         return self._rotary[1]

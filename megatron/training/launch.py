@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.utils.deterministic
 
 from megatron.checkpoint import Saver, checkpoint_flags
 from megatron.config import Config, Section, UsageError, parse_config
@@ -167,6 +168,10 @@ def _process_settings(config: TrainingConfig) -> Iterator[None]:
             os.environ.setdefault("NCCL_ALGO", "Ring")
             undo.callback(torch.use_deterministic_algorithms, False)
             torch.use_deterministic_algorithms(True)
+            # It would also fill every new tensor with NaN, an extra pass before each kernel.
+            fills = torch.utils.deterministic, "fill_uninitialized_memory"
+            undo.callback(setattr, *fills, getattr(*fills))
+            setattr(*fills, False)
         if config.manual_gc:
             undo.callback(gc.enable)
             gc.disable()
