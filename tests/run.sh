@@ -9,6 +9,8 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
+# Many tests start interpreters, which need not each compile the package again.
+python -m compileall -q megatron
 
 if python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
     pytest -m gpu "$@" || [ $? = 5 ]  # 5: the arguments select no GPU test
