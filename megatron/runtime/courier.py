@@ -61,6 +61,11 @@ class Courier:
             return None, self._sit_in_judgement()
         return None, None
 
+    def judges_phase(self, rank: int) -> str:
+        """The phase of `rank` if it was the last judge, which often dies with the store."""
+        bulletin = json.loads(self._bulletin or "{}")
+        return bulletin["phase"] if bulletin.get("judge") == rank else ""
+
     def _beat(self, now: float, bulletin: dict[str, Any]) -> None:
         if progress.pulses() != self._pulses:
             self._pulses, self._progressed = progress.pulses(), now
@@ -120,6 +125,7 @@ class Courier:
                 "count": self._count,
                 "audit": judge.audit,
                 "notice": judge.notice,
+                "phase": progress.current(),
             }
         )
         self._bulletin = self._store.compare_set("bulletin", self._bulletin, mine).decode()

@@ -11,7 +11,7 @@ import tempfile
 import time
 import traceback
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from megatron.config.errors import KeelError, UsageError
@@ -84,9 +84,14 @@ def is_broken_link(error: BaseException) -> bool:
     )
 
 
-def tell_launcher(message: str, when: float | None = None) -> None:
-    """Put `message` in torchrun's failure summary, whose root cause is the earliest entry."""
-    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+def tell_launcher(
+    message: str, when: float | None = None, variables: Mapping[str, str] = os.environ
+) -> None:
+    """Put `message` in torchrun's failure summary, whose root cause is the earliest entry.
+
+    With the environment `variables` of another rank on this machine, it is that rank's entry.
+    """
+    if path := variables.get("TORCHELASTIC_ERROR_FILE"):
         details = {"py_callstack": message, "timestamp": str(int(when or time.time()))}
         with contextlib.suppress(OSError):
             write_text(
@@ -94,11 +99,11 @@ def tell_launcher(message: str, when: float | None = None) -> None:
             )
 
 
-def print_once(message: str) -> None:
+def print_once(message: str, topic: str = "") -> None:
     """Print `message`, unless a rank of this job on this machine has done so. Needs no store.
 
     A file holds the last such message and its time. One from before this process began is an
-    earlier launch's, and silences nothing.
+    earlier launch's, and silences nothing. Messages with one `topic` count as the same.
     """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, ValueError, AttributeError, UsageError):
@@ -108,7 +113,7 @@ def print_once(message: str) -> None:
                 descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
                 stack.callback(os.close, descriptor)
                 _lock(descriptor)
-                key = zlib.crc32(f"{namespace('pid')} {os.getppid()} {message}".encode())
+                key = zlib.crc32(f"{namespace('pid')} {os.getppid()} {topic or message}".encode())
                 now = time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK")
                 last = os.read(descriptor, 64).split()
                 if last[:1] == [b"%d" % key] and float(last[-1]) > Member.myself("").started + 1:

@@ -149,7 +149,7 @@ def _recorded(method: Any, kind: str, position: int | None, sized: bool) -> Any:
 def _settings(kind: str, options: Any, known: _Known) -> str:
     """The arguments, besides the tensor, on which all ranks must agree."""
     if kind == "all_reduce" and isinstance(options, dist.AllreduceOptions):
-        return _reduction(options.reduceOp.op)
+        return _reduction(options.reduceOp.op)  # type: ignore[attr-defined]
     if kind in ("broadcast", "reduce", "gather", "scatter") and hasattr(options, "rootRank"):
         return f", root rank {known.ranks[options.rootRank]}"
     return ""

@@ -43,6 +43,7 @@ from megatron.runtime.watchdog import Watchdog
 T = TypeVar("T")
 
 _TEARDOWN_SECONDS = 30.0
+_NCCL_GROUP_SECONDS = 60.0  # a large healthy group can take this long to connect
 
 
 def launched_world_size() -> int:
@@ -295,6 +296,8 @@ def _connect(
         stack.enter_context(processes.sharing_cores(job.local_world_size))
     else:
         record.active.device = devices.CudaStreams(job.device)
+        # Or the product that should hide a transfer takes the whole GPU before the transfer starts.
+        os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
         if preflight.gpu_sharers(surveys, job.members):
             # NCCL refuses two ranks on one GPU of a host, so each rank poses as a host.
             os.environ["NCCL_HOSTID"] = f"{job.host}-rank-{job.rank}"
@@ -311,7 +314,8 @@ def _connect(
         )
         intercept.name_group(dist.group.WORLD, "default")
 
-    patience = min(hang_seconds(config), config.timeout_seconds) / 2
+    patience = max(hang_seconds(config) / 2, _NCCL_GROUP_SECONDS if backend == "nccl" else 0)
+    patience = min(patience, config.timeout_seconds / 2)
     job._links = LinkCheck(launch, roll, job.exchange, job.device, backend, patience)
     job._links.run([comm.Group("default", tuple(range(job.world_size)), job.rank)], init)
 

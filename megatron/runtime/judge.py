@@ -72,6 +72,7 @@ class Judge:
         self._deadlock_since = 0.0
         self._broken_since: float | None = None
         self._stalled_since: float | None = None
+        self._named_silent: set[int] = set()
         self._imbalance = 0
         self._slowness: dict[int, float] = {}
         self._next_notice: dict[str, tuple[float, float]] = {}
@@ -93,12 +94,15 @@ class Judge:
         silent = {rank: seconds for rank, seconds in enumerate(silence) if seconds >= patience}
         broken = [rank for rank, beat in enumerate(beats) if "broken" in beat]
 
-        if self._stalled_since is not None and idle < now - self._stalled_since - 2 * self._tick:
-            lasted = phrases.duration(now - self._stalled_since - idle)
+        since = self._stalled_since
+        if since is not None and idle < now - since - 2 * self._tick and not broken:
+            lasted = phrases.duration(now - since - idle)
             message = f"The job is making progress again, after {lasted}."
             console.note(message)
             console.incident("recovered", message)
             self._stalled_since = None
+        if idle < hang / 2:
+            self._name_the_silent({rank: s for rank, s in silent.items() if s >= hang})
         self._name_stragglers()
         self._tell_who_waits(now)
         if verdict := self._audit():
@@ -120,7 +124,8 @@ class Judge:
                 )
         stalled = f"Stalled for {phrases.duration(idle)}{self._when()}."
         if idle >= self._config.timeout_seconds:
-            return self._verdict(stalled, silent, "That is --distributed-timeout-minutes: ending.")
+            ending = "That is --distributed-timeout-minutes: ending. Raise it if the work is slow."
+            return self._verdict(stalled, silent, ending)
         if idle >= hang and self._stalled_since is None and not broken:
             self._stalled_since = now - idle
             limit = phrases.duration(self._config.timeout_seconds)
@@ -215,6 +220,14 @@ class Judge:
 
     def _when(self) -> str:
         return "" if self._iteration() is None else f" at iteration {self._iteration()}"
+
+    def _name_the_silent(self, silent: dict[int, float]) -> None:
+        """While one rank does long work, the loss of another stalls nothing yet."""
+        if new := silent.keys() - self._named_silent:
+            reason = self._picture(silent).silent[min(new)]
+            subject = phrases.capital(who(new, self._members))
+            _warn("stall", f"{subject}: {reason}. The other ranks go on until they must wait.")
+        self._named_silent = set(silent)
 
     def _name_stragglers(self) -> None:
         """A rank whose quicker steps take longer than its peers' slower ones."""

@@ -50,10 +50,14 @@ class LinkCheck:
         self._rounds += 1
         flare = f"links/{self._rounds}/failed"
         errand = store.Errand(lambda: self._transfers(groups, connect))
-        with phase("checking the links between ranks"):
-            deadline = time.monotonic() + self._patience
-            while not errand.wait(1) and time.monotonic() < deadline:
-                if store.peek(self._roll.meetings, flare):
+        with phase("checking the links between ranks") as checking:
+            # Each group has the whole patience, since NCCL connects every one of them anew.
+            group, since = self._current, time.monotonic()
+            while not errand.wait(1) and not store.peek(self._roll.meetings, flare):
+                if group is not self._current:
+                    checking.advance(0)
+                    group, since = self._current, time.monotonic()
+                elif time.monotonic() - since > self._patience:
                     break
             if errand.error is not None:
                 self._roll.meetings.set(flare, "1")

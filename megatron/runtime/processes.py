@@ -45,6 +45,13 @@ class Member(NamedTuple):
     def is_stopped(self) -> bool:
         return _status(self.pid)[:1] in (["T"], ["t"])
 
+    def variables(self) -> dict[str, str]:
+        """The environment that it was started with, if it still lives."""
+        with contextlib.suppress(psutil.Error, OSError):
+            if self.fate() is None:
+                return psutil.Process(self.pid).environ()
+        return {}
+
 
 def who(ranks: Iterable[int], members: Sequence[Member]) -> str:
     """Such as "rank 2 (node-b, pid 4711)" or "ranks 8-15 (node-b)"."""

@@ -73,7 +73,7 @@ def phase(name: str, total: int | None = None, unit: str = "", *, done: int = 0)
         yield current
     finally:
         _phases.remove(current)
-        pulse()
+    pulse()  # not after an error, which would make a dying job look as if it had recovered
 
 
 def current() -> str:

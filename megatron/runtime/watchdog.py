@@ -204,6 +204,7 @@ class Watchdog:
             return None
         first = min(fates)
         message = f"{phrases.capital(who([first], self._members))} {fates[first]}{self._when()}."
+        message += self._last_phase(first)
         if len(fates) > 1:
             message += f" Also gone: {phrases.ranks(set(fates) - {first})}."
         if processes.out_of_memory_kills() > self._kills_before:
@@ -212,12 +213,20 @@ class Watchdog:
             message += " It gave no reason: look for a crash in its output, or for what killed it."
         return Verdict(message, absent=[*fates, *stopped])
 
+    def _last_phase(self, rank: int) -> str:
+        doing = self.courier.judges_phase(rank)
+        with contextlib.suppress(RuntimeError, TimeoutError):
+            beat = self._request(store.peek, self._store, f"beat/{rank}", seconds=2)
+            doing = json.loads(beat or "{}").get("phase", "")
+        return f" Its last phase: {doing.partition(':')[0]}." if doing else ""
+
     def _lost_store(self, now: float, idle: float) -> Verdict | None:
         if self._store_error is not None:
             time.sleep(0.2)  # a process closes its sockets a moment before it is seen to be dead
             return self._dead_neighbour() or Verdict(
                 f"Lost {self._keeper()}{self._when()}: the job's store at {self._launch.endpoint} "
                 "closed its connections. That process has ended; look at its output."
+                + self._last_phase(0)
             )
         timeout = self._config.timeout_seconds
         # gloo's own timeout, which is the same length, may be the first to fire.
@@ -259,7 +268,7 @@ class Watchdog:
             except (RuntimeError, TimeoutError) as error:
                 self._store_error = self._store_error or error
                 if verdict.status:
-                    failure.print_once(text)
+                    failure.print_once(text, "verdict")  # ranks may word one death differently
             if verdict.author == self._rank and verdict.status:
                 console.incident("failure", verdict.message)
             self._adopt(verdict)
@@ -298,12 +307,14 @@ class Watchdog:
                     for rank in self._neighbours
                     if rank in verdict.absent or self._members[rank].is_stopped()
                 ]
+                for member in frozen:  # or torchrun would give our SIGKILL as the root cause
+                    failure.tell_launcher(verdict.message, verdict.time + 1, member.variables())
                 processes.exit_now(verdict.status or 1, frozen)
 
-    def _request(self, call: Any, *args: Any) -> Any:
+    def _request(self, call: Any, *args: Any, seconds: float = _STORE_SECONDS) -> Any:
         if self._store_error is not None or self._clock.now - self._answered > _STORE_SECONDS:
             raise TimeoutError
-        return store.Errand(lambda: call(*args)).result(_STORE_SECONDS)
+        return store.Errand(lambda: call(*args)).result(seconds)
 
     def _sign(self, register: str, wanted: int, seconds: float) -> bool:
         """Sign, and wait for `wanted` signatures. Signing asks for no answer from the store."""

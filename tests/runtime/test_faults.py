@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import all_reduce as imported_early
 
-from megatron.runtime import comm, console, progress
+from megatron.runtime import comm, console
 from tests.ranks import Ranks
 from tests.runtime.jobs import is_gone, line_of, running, shorten_timeouts, work_until
 
@@ -180,15 +180,23 @@ def test_the_cause_is_the_headline(how, victim, headline, tmp_path):
     assert re.search(headline, (tmp_path / f"{(victim + 1) % 3}.json").read_text())
 
 
-def _leader_dies():
+def _leader_dies(victim):
+    def build():
+        if job.rank == victim:
+            work_until(lambda: False, "building kernels")
+
     with running() as job:
-        job.lead("building", lambda: job.rank and os.kill(os.getpid(), 9), scope="node")
+        job.lead("the kernels", build, scope="node")
 
 
-def test_a_node_leader_dies():
-    with Ranks(4, _leader_dies, nodes=2) as ranks:
-        assert ranks.wait(120) == [1, 1, -9, 1]
-        assert re.search(r"ERROR: Rank 2 .* (died|was killed)", ranks.output())
+@pytest.mark.parametrize("victim", [2, 0])  # rank 0 takes the store and the heartbeats with it
+def test_a_node_leader_dies(victim):
+    with Ranks(4, _leader_dies, victim, nodes=2) as ranks:
+        ranks.wait_for("building kernels: ")  # so its peers have read a heartbeat
+        os.kill(ranks.processes[victim].pid, signal.SIGKILL)
+        assert ranks.wait(120) == [-9 if rank == victim else 1 for rank in range(4)]
+        headline = rf"ERROR: Rank {victim} .* (died|was killed).* last phase: building kernels\."
+        assert re.search(headline, ranks.output())
 
 
 class _Slow(torch.utils.data.Dataset):
@@ -290,25 +298,20 @@ def test_a_straggler_is_reported_and_left_alone(tmp_path):
     assert any(rank == "3" and 1.5 < float(ratio) < 3.5 for ratio, rank in found)
 
 
-def _long_index():
-    def build():
-        with progress.phase("indexing", total=80, unit="document") as indexing:
-            for _ in range(80):
-                time.sleep(0.1)
-                indexing.advance()
-        return "index"
-
+def _long_build(gate):
     with running(hang_timeout=3.0) as job:
-        shorten_timeouts(job, 4)
-        assert job.lead("the index", build) == "index"
-        dist.barrier()
+        job.lead("the index", lambda: work_until(gate.exists, "indexing"))
 
 
-def test_work_that_shows_progress_outlasts_every_timeout():
-    with Ranks(2, _long_index) as ranks:
+def test_a_rank_that_freezes_during_anothers_long_work_is_named(tmp_path):
+    with Ranks(2, _long_build, tmp_path / "gate") as ranks:
+        ranks.wait_for("indexing: ")
+        os.kill(ranks.processes[1].pid, signal.SIGSTOP)
+        ranks.wait_for("The other ranks go on")
+        assert re.search(r"WARNING: Rank 1 .*frozen", ranks.output(0))
+        os.kill(ranks.processes[1].pid, signal.SIGCONT)
+        (tmp_path / "gate").touch()
         assert ranks.wait(120) == [0, 0]
-        waiting = r"Rank 1 is waiting for rank 0 .*: indexing: \d+ of 80 documents .* left"
-        assert re.search(waiting, ranks.output(1))
 
 
 def _pause_me(gate):

@@ -1,3 +1,4 @@
+import contextlib
 import re
 
 from hypothesis import given
@@ -27,3 +28,10 @@ def test_a_long_phase_shows_the_time_left(monkeypatch, capsys):
 def test_lists_of_ranks_lose_nothing(numbers):
     spans = re.findall(r"(\d+)(?:-(\d+))?", phrases.ranks(numbers))
     assert {n for low, high in spans for n in range(int(low), int(high or low) + 1)} == numbers
+
+
+def test_leaving_a_phase_by_an_error_is_no_progress():
+    with contextlib.suppress(RuntimeError), progress.phase("training"):
+        before = progress.pulses()
+        raise RuntimeError("Timed out waiting")
+    assert (progress.pulses(), progress.current()) == (before, "")

@@ -276,6 +276,28 @@ def test_a_transfer_that_returns_wrong_numbers():
         assert re.search(failed, ranks.output())
 
 
+def _slow_groups():
+    with running() as job:
+        for name in "abcdef":
+            comm.new_group(name, [[0, 1]], job.rank)
+        job._links._patience = 4
+        honest, met = probe.checked_sum, set()
+
+        def connecting(group, *more):
+            time.sleep(0 if group in met else 0.9)
+            met.add(group)
+            honest(group, *more)
+
+        probe.checked_sum = connecting
+        job.check_groups()
+
+
+def test_groups_that_are_slow_only_in_sum_are_not_investigated():
+    with Ranks(2, _slow_groups) as ranks:
+        ranks.results()
+        assert "WARNING" not in ranks.output()
+
+
 @given(st.integers(3, 40), st.data())
 def test_pairs_single_out_a_bad_rank(count, data):
     members = [Member(f"n{rank // 4}", rank) for rank in range(count)]

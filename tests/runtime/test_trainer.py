@@ -105,7 +105,8 @@ def _slow_index(setup):
 def test_an_index_that_takes_longer_than_the_timeout(flags):
     with Ranks(2, _pretrain, flags("--train-iters 1"), Recipe(datasets=_slow_index)) as ranks:
         assert ranks.wait(120) == [0, 0]
-        assert re.search("Rank 1 is waiting for rank 0 .*building an index", ranks.output(1))
+        waiting = r"Rank 1 is waiting for rank 0 .*: building an index: \d+ of 60 documents .* left"
+        assert re.search(waiting, ranks.output(1))
         assert "lm loss" in ranks.output(1)
 
 
@@ -239,15 +240,17 @@ def test_torchrun_restarts_from_the_checkpoint_and_stops_on_sigterm(flags, tmp_p
 
 
 FAILING = """
-import torch.distributed as dist
+import os, signal, time
 from megatron.config.runtime import RuntimeConfig
 from megatron.runtime.failure import reported
 from megatron.runtime.job import start_job
 
 with reported(), start_job(RuntimeConfig(device="cpu")) as job:
-    if job.rank == 1:
-        raise ValueError("the real cause")
-    dist.barrier()
+    if job.rank == 0:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    while not job.members[0].is_stopped():
+        time.sleep(0.05)
+    raise ValueError("the real cause")
 """
 
 
@@ -257,3 +260,4 @@ def test_the_cause_is_in_torchruns_summary(tmp_path):
         assert launcher.wait(300) == 1
     root_cause = (tmp_path / "log").read_text().partition("Root Cause")[2]
     assert re.search(r"Rank 1 .* failed: ValueError: the real cause", root_cause)
+    assert "Signal 9" not in (tmp_path / "log").read_text()  # with which Keel ended rank 0
