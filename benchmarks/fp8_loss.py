@@ -1,9 +1,10 @@
-"""Does FP8 train as well as bf16? Two runs on real text, from the same weights and samples.
+"""Does FP8 train as well as bf16? Runs on real text, from the same weights and samples.
 
     python benchmarks/fp8_loss.py [--steps 500] [--mark 1] [more training flags, which win]
 
 The text is this Python's library. It runs on a GPU if there is one, and exits with 1 if FP8's
 validation loss, or its training loss over any 50 steps, is more than --mark percent from bf16's.
+An fp32 run beside them shows how far rounding alone moves this model's losses.
 """
 
 import argparse
@@ -25,7 +26,7 @@ JOB = """
     --normalization RMSNorm --position-embedding-type rope --disable-bias-linear --seq-length 64
     --max-position-embeddings 64 --hidden-dropout 0 --attention-dropout 0 --micro-batch-size 8
     --lr 3e-3 --min-lr 2e-4 --lr-decay-style cosine --lr-warmup-fraction 0.05 --adam-beta2 0.95
-    --split 95,5,0 --num-workers 0 --log-interval 100 --eval-iters 40 --bf16
+    --split 95,5,0 --num-workers 0 --log-interval 100 --eval-iters 40
     --fp8-amax-history-len 1024 --fp8-amax-compute-algo max
 """
 STRETCH = 50
@@ -72,12 +73,14 @@ def main():
     given, more = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         flags = [*JOB.split(), "--train-iters", str(given.steps), *write_data(folder), *more]
-        bf16, fp8 = run(flags), run([*flags, "--fp8-format", given.fp8_format])
+        bf16 = run([*flags, "--bf16"])
+        fp8 = run([*flags, "--bf16", "--fp8-format", given.fp8_format])
+        fp32 = run(flags)
     device = torch.cuda.get_device_name() if torch.cuda.is_initialized() else "the CPU"
-    print(f"\nOn {device}, torch {torch.__version__}\n{'':<14}{'bf16':>8}{'FP8':>8}")
+    print(f"\nOn {device}, torch {torch.__version__}\n{'':<14}{'bf16':>8}{'FP8':>8}{'fp32':>17}")
     gaps = {name: 100 * (fp8[name] / loss - 1) for name, loss in bf16.items()}
     for name, gap in gaps.items():
-        print(f"{name:<14}{bf16[name]:8.4f}{fp8[name]:8.4f}{gap:+8.2f}%")
+        print(f"{name:<14}{bf16[name]:8.4f}{fp8[name]:8.4f}{gap:+8.2f}%{fp32[name]:8.4f}")
     sys.exit(not all(abs(gap) <= given.mark for gap in gaps.values()))
 
 
