@@ -14,6 +14,7 @@ import torch
 import torch.utils.deterministic
 
 from megatron.checkpoint import Saver, checkpoint_flags
+from megatron.checkpoint.settings import warn_of_overridden
 from megatron.config import Config, Section, UsageError, parse_config
 from megatron.config.training import TrainingConfig
 from megatron.data import check_data_plan
@@ -65,6 +66,7 @@ def _flags_from_checkpoint(argv: Sequence[str]) -> list[str]:
     step = int(given.ckpt_step) if (given.ckpt_step or "").isdecimal() else None
     for path in filter(None, (given.load, given.pretrained_checkpoint)):
         if flags := checkpoint_flags(path, step):
+            warn_of_overridden(argv, flags)
             return flags
     return []
 
