@@ -69,7 +69,9 @@ def sanitize(tool: str, seconds: float) -> Result:
     # PyTorch's allocator would hide an access that lands in a neighbouring tensor.
     wrapper = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", program, "--tool", tool]
     wrapper += ["--error-exitcode", "9", "--report-api-errors", "no"]
-    folders = [ROOT / "tests/fused_kernels/ops", ROOT / "tests/moe/test_ops.py"]
+    folders = [
+        ROOT / "tests" / x for x in ("fused_kernels/ops", "moe/test_ops.py", "fp8/test_ops.py")
+    ]
     # Attention is PyTorch's, and graphs need that allocator.
     return pytest(wrapper, [*folders, "-k", "not test_attention and not test_tracing"], seconds)
 

@@ -55,6 +55,8 @@ def fastest_attention(
 
     seconds = {}
     for backend in _BACKENDS[device]:
+        if backend == SDPBackend.CUDNN_ATTENTION and dropout * 16 % 1:
+            continue  # some of its kernels round the rate to sixteenths
         # A backend that cannot serve warns, then raises.
         with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
             warnings.simplefilter("ignore")
