@@ -7,6 +7,7 @@ that turns out short kills the process with SIGBUS.
 import contextlib
 import ctypes
 import dataclasses
+import errno
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from torch import Tensor
 from megatron.config.errors import UsageError
 
 BLOCK_BYTES = 32 * 2**20  # the most that saving, loading or converting handles at a time
+# Faults of the file system or of this process, which say nothing about the file.
+_PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE, errno.ENOMEM)
 
 
 class Damaged(UsageError):
@@ -36,6 +39,11 @@ def reading(path: Path) -> Iterator[None]:
     except FileNotFoundError:
         raise Damaged(f"{path} is missing.") from None
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in _PASSING:
+            raise UsageError(
+                f"{path} cannot be read now: {error.strerror}. It may be whole, so no older "
+                "checkpoint was tried. Start again, or choose an older one with --ckpt-step."
+            ) from None
         raise Damaged(f"{path} cannot be read ({type(error).__name__}: {error}).") from None
 
 

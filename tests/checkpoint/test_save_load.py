@@ -1,6 +1,8 @@
 """One rank: what each flag does, and what damage does."""
 
 import dataclasses
+import errno
+import io
 import json
 import os
 import shutil
@@ -311,6 +313,22 @@ def test_damage_is_named_and_never_means_a_fresh_start(tmp_path, capsys, damage)
     spoil(tmp_path / "iter_0000001" / name)
     with pytest.raises(UsageError, match="No whole checkpoint"):
         load(tmp_path, f"--pretrained-checkpoint {tmp_path}")
+
+
+def test_a_file_system_hiccup_is_not_taken_for_damage(tmp_path, monkeypatch):
+    save(tmp_path, 1, 2)
+    real_open = io.open
+
+    def stale(path, *arguments, **options):
+        if "iter_0000002" in str(path):
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return real_open(path, *arguments, **options)
+
+    with monkeypatch.context() as patched, pytest.raises(UsageError, match="Start again"):
+        patched.setattr(io, "open", stale)
+        patched.setattr("builtins.open", stale)
+        load(tmp_path)
+    assert_same(load(tmp_path).state, state_at(2))
 
 
 def test_damage_met_while_converting_leaves_no_result(tmp_path):
