@@ -74,12 +74,20 @@ def _grouped(argv: Sequence[str]) -> Iterator[list[str]]:
         yield group
 
 
+def _latest(argv: Sequence[str]) -> list[list[str]]:
+    """Without the values that a repeat overrides, where a value can stand for other flags."""
+    by_value = {known.name for known in foreign_flags() if known.values}
+    named = [(group[0].partition("=")[0], group) for group in _grouped(argv)]
+    last = dict(named)
+    return [group for name, group in named if name not in by_value or group is last[name]]
+
+
 class CompatParser(Parser):
     """A parser that also takes the flags in `foreign`. Its own declarations always win."""
 
     def read(self, argv: Sequence[str]) -> Parsed:
         self._met: list[ForeignFlag] = []
-        groups = [kept for group in _grouped(argv) for kept in self._translated(group)]
+        groups = [kept for group in _latest(argv) for kept in self._translated(group)]
         parsed = super().read([word for group in self._with_one_sharding(groups) for word in group])
         refusals = (
             f"{known.name} changes results in a way that Keel does not implement. {known.reason}."

@@ -159,3 +159,16 @@ def test_hints_may_stand_anywhere_and_are_listed_once(flags):
 def test_the_reference_is_current():
     hint = "Run: python -m megatron.config.reference > docs/flags.md"
     assert (ROOT / "docs" / "flags.md").read_text() == reference(), hint
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later"),
+    [
+        ("--position-embedding-type yarn", "--position-embedding-type rope"),
+        ("--position-embedding-type=alibi", "--position-embedding-type rope"),
+        ("--attention-head-type multiquery", "--attention-head-type multihead"),
+        ("--zero-stage 3", "--zero-stage 1"),
+    ],
+)
+def test_a_repeat_undoes_what_the_earlier_value_stood_for(earlier, later):
+    assert parse(f"{earlier} {later}").sections == parse(later).sections
