@@ -1,6 +1,7 @@
 """`GPTModel` with Megatron-LM's constructors and call."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -166,6 +167,7 @@ class LegacyGPTModel(GPTModel):
         )
 
 
+@functools.wraps(keel.GPTModel.__init__)  # so that the class still shows its own arguments
 def _new_model(cls: type, *arguments: Any, **keywords: Any) -> Any:
     config = arguments[0] if arguments else keywords.get("config")
     legacy = cls is keel.GPTModel and (arguments or keywords) and type(config) is not ModelConfig

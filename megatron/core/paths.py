@@ -92,6 +92,7 @@ PATHS = {
     "megatron.core.transformer.multi_token_prediction": """groups:mtp_on_this_rank
         absent:get_mtp_ranks""",
     "megatron.core.transformer.spec_utils": "absent:ModuleSpec,import_module",
+    "megatron.core.transformer.transformer_block": "absent:TransformerBlockSubmodules",
     "megatron.core.transformer.transformer_config": _CONFIGS,
     "megatron.core.utils": """observers:StragglerDetector
         gpt:get_attr_wrapped_model,get_model_config,unwrap_model

@@ -18,7 +18,7 @@ from megatron.core.flags import AddFlags, read_arguments
 from megatron.core.gpt import get_model_config
 from megatron.core.state import get_args, get_mesh, get_setup, now
 from megatron.fused_kernels import load_kernels
-from megatron.model import side_losses
+from megatron.model import Router, side_losses
 from megatron.model.stage import stages_of
 from megatron.parallel.mesh import Mesh, build_mesh
 from megatron.parallel.pipeline import Pipeline
@@ -149,8 +149,8 @@ def _forward_backward(
     config, mesh, results = get_model_config(chunks[0]), getattr(chunks[0], "mesh", get_mesh()), []
     if len(iterators) != len(chunks):
         raise UsageError("Give one data iterator for each of this rank's model chunks.")
-    if not forward_only and (mesh.context.size > 1 or config.calculate_per_token_loss):
-        raise UsageError("Context parallelism and per-token losses train only through pretrain().")
+    if not forward_only:
+        _refuse_what_needs_the_trainer(chunks, config, mesh)
 
     def forward(chunk: int, micro_batch: int, received: Tensor | None) -> tuple[Any, Any]:
         last = chunk == len(chunks) - 1 and mesh.pipeline.rank == mesh.pipeline.size - 1
@@ -184,6 +184,22 @@ def _forward_backward(
     with torch.no_grad() if forward_only else _completing_gradients(chunks, mesh):
         Pipeline(unwrapped, shape, next(chunks[0].parameters()).dtype, forward).run(schedule)
     return results
+
+
+def _refuse_what_needs_the_trainer(chunks: Sequence[nn.Module], config: Any, mesh: Mesh) -> None:
+    """The last three act after each update, and a script's own optimizer tells nobody of one."""
+    models = [m.config for chunk in chunks for m in chunk.modules() if isinstance(m, Router)]
+    asked = {
+        "Context parallelism": mesh.context.size > 1,
+        "--calculate-per-token-loss": config.calculate_per_token_loss,
+        "--moe-router-enable-expert-bias": any(m.moe_router_enable_expert_bias for m in models),
+        "global_aux_loss": any("global_aux_loss" in m.balancing_coefficients for m in models),
+        "--fp8-format": now.args is not None and now.args.config.fp8.fp8_format,
+    }
+    if names := [name for name, on in asked.items() if on]:
+        raise UsageError(
+            *(f"{name} trains only through pretrain(). Use that, or remove it." for name in names)
+        )
 
 
 @contextlib.contextmanager

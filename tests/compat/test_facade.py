@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import json
 import subprocess
 import sys
@@ -65,6 +66,10 @@ def test_the_facade_costs_nothing_until_it_is_used():
         import megatron.training
         assert not [name for name in sys.modules if name.startswith("megatron.core")]"""
     subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
+
+
+def test_the_facade_leaves_the_signature_of_keels_model():
+    assert list(inspect.signature(KeelModel).parameters)[:3] == ["config", "vocab_size", "mesh"]
 
 
 def test_a_patch_that_would_do_nothing_is_an_error():
@@ -309,6 +314,26 @@ def test_layers_and_schedules_serve_a_loop_of_ones_own():
     expected = {name: weight.grad.double() for name, weight in model.named_parameters()}
     for records in zip(*run_ranks(2, as_a_library), strict=True):
         jobs.assert_close(jobs.whole(records, "gradients"), expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [
+        ("--num-experts 4 --moe-router-enable-expert-bias", "--moe-router-enable-expert-bias"),
+        (
+            "--num-experts 4 --moe-router-load-balancing-type global_aux_loss "
+            "--moe-aux-loss-coeff 0.1",
+            "global_aux_loss",
+        ),
+        ("--fp8-format hybrid", "--fp8-format"),
+        ("--calculate-per-token-loss", "--calculate-per-token-loss"),
+    ],
+)
+def test_a_loop_of_ones_own_refuses_what_only_the_trainer_does(flags, name):
+    arguments(flags).padded_vocab_size = 64
+    state.now.mesh = Mesh()
+    with pytest.raises(UsageError, match=f"{name} trains only through pretrain"):
+        gradients_of([stock_model(True, True)])
 
 
 def load_and_save(argv):
