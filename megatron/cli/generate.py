@@ -87,5 +87,13 @@ def _load_model(source: Source, tokenizer: Tokenizer, config: GenerateConfig) ->
     shape = dataclasses.replace(source.model, mtp_num_layers=0, attention_backend="auto")
     model = GPTModel(shape, tokenizer.vocab_size, mesh)
     materialize(model, mesh.device, torch.bfloat16 if config.bf16 else torch.float32, seed=None)
-    source.read_into(weight_shards(model, mesh))
+    shards = weight_shards(model, mesh)
+    left_over = set(source.weight_keys) - {shard.key for shard in shards}
+    if unknown := sorted(key for key in left_over if not key.startswith("mtp.")):
+        raise UsageError(
+            f"{config.load} has weights that Keel's own model has no place for, such as "
+            f"{unknown[0]}. Build the model that was trained, and fill it with "
+            "`open_checkpoint(path).read_into(weight_shards(model, model.mesh))`."
+        )
+    source.read_into(shards)
     return model

@@ -39,6 +39,8 @@ def describe_job(setup: Setup, replicas: Replicas) -> None:
     sizes: dict[str, int] = {}
     for stage in setup.job.exchange("the model's size", own if speaks else {}):
         sizes |= stage
+    if config.model.num_experts and not any("expert" in name for name in sizes):
+        console.warn("--num-experts is set, but the model that this script built has no experts.")
     axes = {"tensor": mesh.tensor, "context": mesh.context, "pipeline": mesh.pipeline}
     axes |= {"data": mesh.data} | ({"expert": mesh.expert} if config.model.num_experts else {})
     layout = ", ".join(f"{name} {group.size}" for name, group in axes.items())
