@@ -1,6 +1,7 @@
 import gc
 import os
 import threading
+import time
 
 import psutil
 import pytest
@@ -131,9 +132,13 @@ def _many_jobs():
         del group
         gc.collect()
         counts.append(psutil.Process().num_fds())
-    assert counts[-1] <= counts[1] + (
-        12 if job.rank == 0 else 0
-    )  # the server closes its ends a moment later
+    # The store's server closes its ends only after the other ranks have closed theirs.
+    most, deadline = counts[1] + (12 if job.rank == 0 else 0), time.monotonic() + 60
+    while time.monotonic() < deadline and (
+        psutil.Process().num_fds() > most or threading.active_count() > 1
+    ):
+        time.sleep(0.1)
+    assert psutil.Process().num_fds() <= most, counts
     assert threading.active_count() == 1
     assert dist.ProcessGroup.allreduce.__name__ == original.__name__ == "allreduce"
 
