@@ -325,7 +325,7 @@ def test_a_file_system_hiccup_is_not_taken_for_damage(tmp_path, monkeypatch):
         return real_open(path, *arguments, **options)
 
     with monkeypatch.context() as patched, pytest.raises(UsageError, match="Start again"):
-        patched.setattr(io, "open", stale)
+        patched.setattr(type(tmp_path), "open", stale)
         patched.setattr("builtins.open", stale)
         load(tmp_path)
     assert_same(load(tmp_path).state, state_at(2))
