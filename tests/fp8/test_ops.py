@@ -134,6 +134,8 @@ def test_pytorch_accepts_the_three_products_for_a_gpu(dtype):
     assert fp8.product(x.rows, scale, weight.rows, scale, dtype, bias=bias).shape == (21, 48)
     assert fp8.product(grad.rows, scale, weight.columns, scale, dtype).shape == (21, 32)
     assert fp8.product(grad.columns, scale, x.columns, scale, torch.float32).shape == (48, 32)
+    if torch.__version__ >= "2.14":
+        pytest.skip("the shapes are right, but this torch applies no GPU rule to the meta device")
     with pytest.raises(RuntimeError, match="divisible by 16"):
         fp8.product(grad.columns[:, :21], scale, x.columns[:, :21], scale, torch.float32)
 
